@@ -1,0 +1,42 @@
+"""Times pytsm beside its peers, and measures peak memory."""
+
+import ctypes
+import re
+import statistics
+import time
+from pathlib import Path
+
+
+def race(benchmark, contenders, seconds=0.3, turns=3):
+    """The median time in seconds of each call in ``{name: call}``; the first is pytsm's.
+
+    The calls take turns, so a drift in the machine's speed falls on all alike. Each gets about
+    ``seconds`` in all. pytest-benchmark records pytsm's call, with the rest as extra information.
+    """
+    samples = {name: [] for name in contenders}
+    for call in contenders.values():
+        call()
+    for _ in range(turns):
+        for name, call in contenders.items():
+            stop = time.perf_counter() + seconds / turns
+            while (start := time.perf_counter()) < stop:
+                call()
+                samples[name].append(time.perf_counter() - start)
+    ours = next(iter(contenders))
+    benchmark.pedantic(contenders[ours], rounds=max(1, len(samples[ours]) // turns))
+    medians = {name: statistics.median(times) for name, times in samples.items()}
+    benchmark.extra_info.update(medians)
+    return medians
+
+
+def _status_bytes(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_memory(call):
+    """How many bytes the process's resident memory rose by during ``call()``. Linux only."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+    before = _status_bytes("VmRSS")
+    call()
+    return _status_bytes("VmHWM") - before

@@ -1,0 +1,86 @@
+// Float vectors as wide as the instruction set being compiled, and the few functions of them that
+// the kernels need. Written with GCC/Clang vector types, so one source serves every CPU.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __AVX512F__
+#include <immintrin.h>
+#endif
+
+namespace pytsm::simd {
+
+#if defined(__AVX512F__)
+inline constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+inline constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+inline constexpr int kLanes = 4, kRegisters = 32;
+#else
+inline constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using UnalignedFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+
+inline Floats splat(float value) { return value - Floats{}; }
+inline Floats load(const float* from) { return *reinterpret_cast<const UnalignedFloats*>(from); }
+inline void store(float* to, Floats value) { *reinterpret_cast<UnalignedFloats*>(to) = value; }
+
+// The first `count` floats, the rest zero. Any count is safe: it is clamped to [0, kLanes].
+inline Floats load_first(const float* from, int64_t count) {
+  if (count >= kLanes) return load(from);
+  if (count <= 0) return Floats{};
+#ifdef __AVX512F__
+  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#else
+  Floats value{};
+  for (int lane = 0; lane < kLanes; ++lane) value[lane] = lane < count ? from[lane] : 0.f;
+  return value;
+#endif
+}
+
+inline void store_first(float* to, Floats value, int64_t count) {
+  if (count >= kLanes) return store(to, value);
+  if (count <= 0) return;
+#ifdef __AVX512F__
+  _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
+#else
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) to[lane] = value[lane];
+  }
+#endif
+}
+
+// Both return `b` when either is NaN: pass the data second to keep its NaNs.
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+inline float sum(Floats value) {
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += value[lane];
+  return total;
+}
+
+// e^x to a relative 3e-7. Saturates at e^-87 and e^87, so it yields no infinity or denormal.
+inline Floats exp(Floats x) {
+  x = min(splat(87.f), max(splat(-87.f), x));
+  // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low mantissa bits.
+  constexpr float kRound = 12582912.f;
+  const Floats shifted = x * 1.44269504f + kRound;
+  const Floats whole = shifted - kRound;
+  const Floats r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;  // x - whole ln 2
+  Floats series = r * 8.2903151e-3f + 4.1897930e-2f;  // minimax on |r| <= ln 2 / 2
+  series = series * r + 0.16667636f;
+  series = series * r + 0.49999149f;
+  series = series * r + 0.99999970f;
+  series = series * r + 1.f;
+  return series * Floats((Ints(shifted) + 127) << 23);
+}
+
+inline Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
+inline Floats tanh(Floats x) { return 1.f - 2.f / (1.f + exp(x + x)); }
+
+}  // namespace pytsm::simd

@@ -1,0 +1,1 @@
+"""Triton kernels. Installed as ``pytsm.kernels``; imported only when a GPU needs them."""

@@ -1,0 +1,1 @@
+"""One op for each kernel: checks, backend choice, autograd and a plain-torch reference."""
