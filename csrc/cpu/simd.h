@@ -71,11 +71,11 @@ inline Floats exp(Floats x) {
   constexpr float kRound = 12582912.f;
   const Floats shifted = x * 1.44269504f + kRound;
   const Floats whole = shifted - kRound;
-  const Floats r = (x - whole * 0.693359375f) + whole * 2.12194440e-4f;  // x - whole ln 2
-  Floats series = r * 8.2903151e-3f + 4.1897930e-2f;  // minimax on |r| <= ln 2 / 2
-  series = series * r + 0.16667636f;
-  series = series * r + 0.49999149f;
-  series = series * r + 0.99999970f;
+  const Floats r = (x - whole * 0.6875f) - whole * 0.00564718056f;  // x - whole ln 2
+  Floats series = r * 0.00829031482f + 0.0418979307f;               // minimax on |r| <= ln 2 / 2
+  series = series * r + 0.166676362f;
+  series = series * r + 0.499991495f;
+  series = series * r + 0.999999707f;
   series = series * r + 1.f;
   return series * Floats((Ints(shifted) + 127) << 23);
 }

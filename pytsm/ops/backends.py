@@ -87,9 +87,12 @@ def _loads_or_warns(name: str) -> bool:
     return not reason
 
 
-@torch.compiler.assume_constant_result
 def _usable(name: str) -> bool:
     return _loads_or_warns(name)
+
+
+# What torch.compiler.assume_constant_result does, without the second it takes to import Dynamo.
+_usable._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def choose(device_type: str, gpu: str = "cuda") -> str:
