@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
-import torch  # Loaded before any native module, so that they bind to torch's OpenMP runtime.
+import torch  # noqa: F401  Loaded first, so that the native modules bind to its OpenMP runtime.
 
 _MODULES = {
     "baseline": "pytsm._cpu_baseline",
