@@ -1,0 +1,39 @@
+"""Matches the names of columns and variables, whatever their case and outer spaces."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+
+def fold(name: object) -> str:
+    return " ".join(str(name).split()).casefold()
+
+
+def positions(wanted: Iterable[str], names: Sequence[str]) -> np.ndarray:
+    """Where each wanted name stands in ``names``, or -1. An exact match goes first."""
+    wanted = list(wanted)
+    exact = {name: place for place, name in enumerate(names)}
+    taken = set(wanted)
+    spellings = Counter(fold(name) for name in names if name not in taken)
+    loose = {fold(n): at for n, at in exact.items() if n not in taken and spellings[fold(n)] == 1}
+    return np.array(
+        [exact[name] if name in exact else loose.pop(fold(name), -1) for name in wanted], np.int64
+    )
+
+
+def distinct(names: Iterable[object], argument: str) -> tuple[str, ...]:
+    if isinstance(names, str):
+        names = [names]
+    text = tuple(map(str, names))
+    repeated = [name for name, count in Counter(text).items() if count > 1]
+    if repeated:
+        raise ValueError(f"{argument} names {repeated[0]!r} twice; give each name once")
+    return text
+
+
+def preview(items: Iterable[object], limit: int = 8) -> str:
+    """The first few items, for a message."""
+    items = [item.item() if isinstance(item, np.generic) else item for item in items]
+    more = f" and {len(items) - limit} more" if len(items) > limit else ""
+    return ", ".join(map(repr, items[:limit])) + more

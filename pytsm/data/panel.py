@@ -1,0 +1,292 @@
+"""Panel: multivariate series of unequal lengths, with real times and gaps."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from pytsm.data import arrays, clock, names
+from pytsm.data.cells import (
+    CellFunction,
+    DenseCells,
+    from_observed,
+    offsets_of,
+    ranges,
+    run_starts,
+)
+from pytsm.data.sequences import Sequences
+
+MAX_GRID_STEPS = 100_000_000
+
+
+class Batch(NamedTuple):
+    """Padded rows, in new arrays."""
+
+    x: np.ndarray  # float32 [B, T, D]; NaN where missing and in the padding
+    times: np.ndarray  # float64 [B, T] since each row's first step; seconds for datetimes
+    lengths: np.ndarray  # int64 [B]
+    static: np.ndarray  # float32 [B, S]
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Panel(Sequences):
+    """A set of series of the same variables. Make one with ``read_panel`` or ``from_array``."""
+
+    variables: tuple[str, ...]
+
+    @classmethod
+    def from_array(
+        cls,
+        x: Any,
+        times: Any = None,
+        lengths: Any = None,
+        variables: Sequence[str] | None = None,
+        static: Any = None,
+        ids: Any = None,
+        static_names: Sequence[str] | None = None,
+    ) -> Self:
+        """A Panel of ``x`` [N, T, D], where NaN marks a missing value.
+
+        ``times`` is [N, T] or [T], numbers or datetimes; by default steps are 1 apart. Whatever
+        stands past ``lengths`` is ignored. ``static`` is [N, S], in the order of the series.
+        Without padding, the Panel shares the memory of a contiguous float32 ``x``.
+        """
+        x = arrays.as_values(x, "x")
+        if x.ndim != 3 or x.shape[2] == 0:
+            raise ValueError(
+                f"x must have shape [series, steps, variables], not {x.shape}; "
+                "for one series pass x[None], for one variable x[..., None]"
+            )
+        count, steps, width = x.shape
+        lengths = arrays.as_lengths(lengths, count, steps)
+        real = np.arange(steps) < lengths[:, None]
+        table = x.reshape(-1, width) if real.all() else x[real]
+        if np.isinf(table).any():
+            arrays.refuse_infinite(np.where(real[..., None], x, 0), "x")
+
+        if times is None:
+            times = np.arange(steps)
+        times, zone = clock.as_times(arrays.to_numpy(times) if hasattr(times, "detach") else times)
+        if times.shape not in ((steps,), (count, steps)):
+            raise ValueError(
+                f"times must have shape ({count}, {steps}) or ({steps},), not {times.shape}"
+            )
+        times = np.broadcast_to(times, real.shape)[real]
+        arrays.check_times(times, lengths)
+
+        panel = cls._of_series(
+            times,
+            DenseCells(table),
+            arrays.as_ids(ids, count),
+            lengths,
+            variables=_column_names(variables, width, "variables", "x"),
+            timezone=zone,
+        )
+        if static is None:
+            return panel
+        values = arrays.as_values(static, "static").copy()
+        if values.ndim != 2 or len(values) != count:
+            raise ValueError(f"static must have shape ({count}, features), not {values.shape}")
+        arrays.refuse_infinite(values, "static")
+        labels = getattr(static, "columns", None) if static_names is None else static_names
+        labels = _column_names(labels, values.shape[1], "static_names", "static")
+        return replace(panel, _static=values, static_names=labels)
+
+    def __repr__(self) -> str:
+        static = f", {len(self.static_names)} static" if self.static_names else ""
+        return (
+            f"Panel({len(self):,} rows, {self.lengths.sum():,} steps, "
+            f"{len(self.variables):,} variables{static})"
+        )
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.asarray(self.batch().x[:, : self.shape[1]], dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Rows, the longest row's steps, variables."""
+        return *super().shape, len(self.variables)
+
+    @property
+    def values(self) -> np.ndarray:
+        """A new float32 [lengths.sum(), D] table of all rows' steps, one row after another."""
+        return self._cells.dense(self._steps())
+
+    def batch(self, rows: Any = None) -> Batch:
+        """The rows at these positions or in this slice (by default all), padded to the longest."""
+        steps, padding, times, lengths = self._grid(rows)
+        shape = *steps.shape, len(self.variables)
+        if isinstance(self._cells, DenseCells) and len(self._times):
+            x = self._cells.dense(steps.ravel()).reshape(shape)
+            x[padding] = np.nan
+        else:
+            real = np.flatnonzero(~padding)
+            places, columns, values = self._cells.observed(steps.ravel()[real])
+            x = np.full(shape, np.nan, np.float32)
+            x.reshape(-1, shape[2])[real[places], columns] = values
+        groups = self.groups if rows is None else self.groups[rows].reshape(-1)
+        return Batch(x, times, lengths, self._static.take(groups, axis=0))
+
+    def observed(self, max_steps: int | None = None) -> list[np.ndarray]:
+        """Each variable's observed values. A step that several windows show counts once.
+
+        With ``max_steps``, only a fixed random sample of that many steps is read.
+        """
+        steps = self._covered_steps()
+        if max_steps is not None and len(steps) > max_steps:
+            steps = np.sort(np.random.default_rng(0).choice(steps, max_steps, replace=False))
+        _, columns, values = self._cells.observed(steps)
+        width = len(self.variables)
+        order = np.argsort(columns.astype(np.min_scalar_type(width)), kind="stable")  # radix sort
+        return np.split(values[order], np.cumsum(np.bincount(columns, minlength=width))[:-1])
+
+    def counts(self) -> np.ndarray:
+        """int64 [N, D]: how often each row observes each variable."""
+        places, columns, _ = self._cells.observed(self._steps())
+        rows = np.repeat(np.arange(len(self)), self.lengths)[places]
+        width = len(self.variables)
+        return np.bincount(rows * width + columns, minlength=len(self) * width).reshape(-1, width)
+
+    def select(self, variables: Sequence[str], static: Sequence[str] | None = None) -> Self:
+        """These variables, and static features if given, by name and in this order.
+
+        A long table has no trace of a variable that nobody measured, so one that is absent here
+        is missing throughout. It is an error if all are absent.
+        """
+        panel = self if static is None else self.select_static(static)
+        variables = names.distinct(variables, "variables")
+        if variables == self.variables:
+            return panel
+        columns = names.positions(variables, self.variables)
+        if np.all(columns < 0):
+            raise ValueError(
+                f"the panel has none of the variables {names.preview(variables)}; "
+                f"it has {names.preview(self.variables)}"
+            )
+        panel = panel.compact()
+        return replace(panel, _cells=panel._cells.select(columns), variables=variables)
+
+    def map_values(self, function: CellFunction) -> Self:
+        """A copy whose values are ``function(values, columns)``, say ``values - mean[columns]``.
+
+        ``columns`` holds each value's variable and broadcasts against ``values``. The function
+        must keep NaN and leave its arguments unchanged. Windows stay views, and gaps stay unstored.
+        """
+        panel = self.compact()
+        return replace(panel, _cells=panel._cells.map(function))
+
+    def with_values(self, values: Any, variables: Sequence[str] | None = None) -> Self:
+        """A copy with the same rows and times, holding ``values`` shaped like ``self.values``."""
+        variables = self.variables if variables is None else names.distinct(variables, "variables")
+        table = arrays.as_values(values, "values")
+        shape = int(self.lengths.sum()), len(variables)
+        if table.shape != shape:
+            raise ValueError(f"values must have shape {shape}, not {table.shape}")
+        arrays.refuse_infinite(table, "values")
+        return replace(
+            self,
+            _times=self.times,
+            _cells=DenseCells(table),
+            _firsts=offsets_of(self.lengths)[:-1],
+            variables=variables,
+        )
+
+    def bin(
+        self,
+        step: float | clock.Duration,
+        how: Literal["mean", "last"] = "mean",
+        keep_empty: bool = False,
+    ) -> Self:
+        """Merges each row's steps into bins of ``step``, counted from the row's first step.
+
+        A bin has the time of its start, and each variable's mean or last value. ``keep_empty``
+        keeps bins without a step, which makes a regular grid. For datetimes a number is seconds.
+        """
+        if how not in ("mean", "last"):
+            raise ValueError(f"how must be 'mean' or 'last', not {how!r}")
+        span = clock.duration_ticks(step, self._times, "step")
+        elapsed = self._elapsed_ticks()
+        if elapsed.dtype.kind == "i" and span == int(span):
+            span = int(span)
+            bins = elapsed // span
+        else:  # the nudge keeps 0.3 in bin 3 of 0.1, wherever the clock's origin lies
+            nudge = 1e-9 + 4 * np.spacing(np.abs(self.times, dtype=float)) / span
+            bins = np.floor(elapsed / span + nudge).astype(np.int64)
+        rows = np.repeat(np.arange(len(self)), self.lengths)
+        if keep_empty:
+            lengths = np.zeros(len(self), np.int64)
+            np.maximum.at(lengths, rows, bins + 1)
+            if lengths.sum(dtype=float) > max(MAX_GRID_STEPS, len(rows)):
+                raise ValueError(
+                    f"step={step!r} makes over {MAX_GRID_STEPS:,} bins; give a longer one"
+                )
+            targets = offsets_of(lengths)[rows] + bins
+            bins = ranges(np.zeros_like(lengths), lengths)
+        else:
+            fresh = run_starts(rows, bins)
+            targets, bins = np.cumsum(fresh) - 1, bins[fresh]
+            lengths = np.bincount(rows[fresh], minlength=len(self))
+        times = np.repeat(clock.ticks(self.starts), lengths) + bins * span
+
+        places, columns, values = self._cells.observed(self._steps())
+        width = len(self.variables)
+        keys = targets[places] * width + columns
+        order = np.argsort(keys, kind="stable")
+        keys, values = keys[order], values[order]
+        firsts = np.flatnonzero(run_starts(keys))
+        counts = np.diff(firsts, append=len(keys))
+        if how == "last":
+            values = values[firsts + counts - 1]
+        else:
+            values = np.add.reduceat(values, firsts, dtype=float) / counts
+        return replace(
+            self,
+            _times=times.view(self._times.dtype) if self.has_datetimes else times,
+            _cells=from_observed(*np.divmod(keys[firsts], width), values, len(times), width),
+            _firsts=offsets_of(lengths)[:-1],
+            lengths=lengths,
+        )
+
+    def to_frame(self, long: bool = False) -> pd.DataFrame:
+        """A table of ``id``, ``time``, the variables and the static features, a step to a row.
+
+        With ``long``, a row is one observed value: ``id``, ``time``, ``variable``, ``value``.
+        """
+        steps, groups = self._steps(), np.repeat(self.groups, self.lengths)
+        if long:
+            places, columns, values = self._cells.observed(steps)
+            steps, groups = steps[places], groups[places]
+            variable = pd.Categorical.from_codes(columns, self.variables)
+            body = pd.DataFrame({"variable": variable, "value": values})
+        else:
+            body = pd.DataFrame(self._cells.dense(steps), columns=self.variables)
+        times = clock.with_zone(self._times[steps], self.timezone)
+        keys = pd.DataFrame({"id": self._ids[groups], "time": times})
+        static = pd.DataFrame(self._static[groups], columns=self.static_names)
+        return pd.concat([keys, body, static], axis=1)
+
+
+def _column_names(given: Any, width: int, argument: str, prefix: str) -> tuple[str, ...]:
+    if given is None:
+        return tuple(f"{prefix}{column}" for column in range(width))
+    labels = names.distinct(given, argument)
+    if len(labels) != width:
+        raise ValueError(
+            f"{prefix} has {width} columns, but there are {len(labels)} {argument}: "
+            f"{names.preview(labels)}"
+        )
+    return labels
+
+
+def as_panel(x: Any, variables: Sequence[str] | None = None) -> Panel:
+    """``x`` as a Panel with these variables: a Panel's are matched by name, an array's by place."""
+    if isinstance(x, Panel):
+        return x if variables is None else x.select(variables)
+    if isinstance(x, Sequences) or hasattr(x, "columns"):
+        raise TypeError(
+            f"expected a Panel or an [N, T, D] array, not {type(x).__name__}; "
+            "read a table of measurements with pytsm.read_panel"
+        )
+    return Panel.from_array(x, variables=variables)

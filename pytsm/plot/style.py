@@ -1,0 +1,50 @@
+"""The look that all pictures share. It is set on each figure, never in ``rcParams``."""
+
+import io
+from typing import Any, cast
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay apart under colour blindness.
+COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+BLUE, RED, GREEN = COLORS[:3]
+GREY = "#8A8F98"
+SEQUENTIAL = "Blues"
+DIVERGING = "RdBu_r"
+
+
+class Picture(Figure):
+    """A notebook shows it even though pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        png = io.BytesIO()
+        self.savefig(png, format="png")
+        return png.getvalue()
+
+
+def grid(
+    rows: int = 1, columns: int = 1, size: tuple[float, float] = (7, 4), **options: Any
+) -> tuple[Figure, Any]:
+    """A new figure and its [rows, columns] array of axes; ``options`` go to ``subplots``."""
+    figure = Picture(figsize=size, dpi=120, layout="constrained")
+    panes = figure.subplots(rows, columns, squeeze=False, **options)
+    for ax in panes.flat:
+        ax.set_prop_cycle(color=COLORS)
+        ax.spines[["top", "right"]].set_visible(False)
+        ax.spines[["left", "bottom"]].set_color(GREY)
+        ax.tick_params(color=GREY, labelsize=9)
+    return figure, panes
+
+
+def axes(ax: Axes | None = None, size: tuple[float, float] = (7, 4)) -> tuple[Figure, Axes]:
+    """The caller's axes with their figure, or new ones."""
+    if ax is not None:
+        return cast(Figure, ax.figure.figure), ax
+    figure, panes = grid(size=size)
+    return figure, panes[0, 0]
+
+
+def text(label: object) -> str:
+    """A user's name or code as a label: matplotlib would read ``$`` as the start of a formula."""
+    return str(label).replace("$", r"\$")
