@@ -26,6 +26,7 @@ _MODULES = {
     "ops": "ops",
     "datasets": "data.datasets",
     "metrics": "metrics",
+    "missingness": "missingness",
     "plot": "plot",
 }
 

@@ -42,6 +42,8 @@ class Buffers {
   explicit Buffers(const py::dict& named, Device device = Device::kCpu)
       : named_(named), device_(device) {}
 
+  bool has(const char* name) const { return bool(find(name)); }
+
   // Null when the name is absent or None.
   template <class T>
   T* optional(const char* name, int64_t count) const {
@@ -96,7 +98,7 @@ class Buffers {
                             is_contiguous = intern("is_contiguous"), is_cpu = intern("is_cpu"),
                             is_cuda = intern("is_cuda"), numel = intern("numel"),
                             data_ptr = intern("data_ptr");
-    require(buffer.attr(dtype).is(torch_dtype), buffer.attr(is_contiguous)().cast<bool>(),
+    require(torch_dtype.is(py::getattr(buffer, dtype)), buffer.attr(is_contiguous)().cast<bool>(),
             buffer.attr(device_ == Device::kCpu ? is_cpu : is_cuda).cast<bool>(),
             buffer.attr(numel)().cast<int64_t>());
     return reinterpret_cast<T*>(buffer.attr(data_ptr)().cast<uintptr_t>());

@@ -3,9 +3,8 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
-#ifdef __AVX512F__
+#ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
@@ -35,6 +34,8 @@ inline Floats load_first(const float* from, int64_t count) {
   if (count <= 0) return Floats{};
 #ifdef __AVX512F__
   return _mm512_maskz_loadu_ps((1u << count) - 1, from);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(from, __m256i(Ints{0, 1, 2, 3, 4, 5, 6, 7} < int32_t(count)));
 #else
   Floats value{};
   for (int lane = 0; lane < kLanes; ++lane) value[lane] = lane < count ? from[lane] : 0.f;
@@ -57,6 +58,8 @@ inline void store_first(float* to, Floats value, int64_t count) {
 // Both return `b` when either is NaN: pass the data second to keep its NaNs.
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+
+inline Floats abs(Floats value) { return Floats(Ints(value) & INT32_MAX); }
 
 inline float sum(Floats value) {
   float total = 0;

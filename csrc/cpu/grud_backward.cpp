@@ -1,0 +1,292 @@
+#include <omp.h>
+
+#include "cpu/grud_cell.h"
+
+namespace pytsm::grud {
+namespace {
+
+// Carries a gradient from `gates` padded gates back to the inputs of weights [gates*H, columns].
+class Transposed {
+ public:
+  Transposed(const float* weights, int64_t gates, int64_t size, int64_t columns)
+      : weights_(weights),
+        gates_(gates),
+        size_(size),
+        columns_(columns),
+        storage_(Panels::floats(gates * round_up(size), columns)),
+        panels_{storage_.data(), gates * round_up(size)} {}
+
+  // Packs this thread's part: the gates whose turn it is.
+  void pack(int& turn, int thread, int threads) const {
+    for (int64_t gate = 0, padded = round_up(size_); gate < gates_; ++gate) {
+      if (turn++ % threads != thread) continue;
+      pytsm::pack(weights_ + gate * size_ * columns_, size_, columns_, panels_, gate * padded);
+      for (int64_t column = 0; column < columns_; column += kPanel) {
+        std::fill_n(panels_.at(gate * padded + size_, column), (padded - size_) * kPanel, 0.f);
+      }
+    }
+  }
+
+  void apply(Left left, const Rows& result, int64_t rows) const {
+    matmul(left, panels_, {result[0], result.stride}, rows, panels_.depth, columns_);
+  }
+
+ private:
+  const float* const weights_;
+  const int64_t gates_, size_, columns_;
+  const Scratch storage_;
+  const Panels panels_;
+};
+
+struct Weights {
+  explicit Weights(const Inputs& in)
+      : input(in.parameters.weight_ih, 3, in.size, in.variables),
+        reset_update(in.parameters.weight_hh, 2, in.size, in.size),
+        candidate(in.parameters.weight_hh + 2 * in.size * in.size, 1, in.size, in.size) {}
+  const Transposed input, reset_update, candidate;
+};
+
+class BackwardPass : Cell {
+ public:
+  BackwardPass(const Inputs& inputs, const Plan& plan, const Weights& weights,
+               const Backward& buffers)
+      : Cell(inputs, plan),
+        weights_(weights),
+        io_(buffers),
+        grad_hidden_(slab_rows_, size_),
+        grad_last_(slab_rows_, variables_),
+        decayed_(slab_rows_, size_),
+        grad_fed_(slab_rows_, size_),
+        fed_(chunk_rows_, 2 * padded_),
+        grad_gates_(chunk_rows_, 4 * padded_),
+        grad_filled_(chunk_rows_, variables_),
+        decay_x_sums_(2, variables_) {
+    for (const auto& map : maps(inputs, inputs.parameters)) {
+      sums_.emplace_back(map.depth(), map.gates * padded_);
+    }
+  }
+
+  void run(int share) {
+    const auto all = maps(in_, in_.parameters);
+    for (int name = 0; name < kMaps; ++name)
+      std::fill(sums_[name][0], sums_[name][all[name].depth()], 0.f);
+    std::fill(decay_x_sums_[0], decay_x_sums_[2], 0.f);
+    plan_.for_each_slab(share, [&](Slab slab) { run(slab); });
+  }
+
+  // A map's gradient, transposed: [depth, padded gates].
+  const Rows& sums(int name) const { return sums_[name]; }
+  // The gradients of decay_x_weight and decay_x_bias.
+  const Rows& decay_x_sums() const { return decay_x_sums_; }
+
+ private:
+  const float* saved(int64_t row, int64_t t) const {
+    return io_.saved + plan_.saved_row(row, t) * layout_.width;
+  }
+  const float* x(int64_t row, int64_t t) const {
+    return in_.x + (row * in_.steps + t) * variables_;
+  }
+
+  void run(Slab slab) {
+    for (size_t i = 0; i < slab.size(); ++i) start_row(i, slab[i]);
+    for (Chunk chunk{.begin = in_.length(slab[0])}; chunk.retreat(in_, slab);) {
+      for (int64_t s = chunk.count - 1; s >= 0; --s) {
+        const Slab rows = slab.first(chunk.running(s));
+        step(rows, chunk.first[s], chunk.begin + s);
+        for (size_t i = 0; i < rows.size(); ++i) {
+          const float* const save = saved(rows[i], chunk.begin + s);
+          write_features(chunk.first[s] + i, i, x(rows[i], chunk.begin + s), save + layout_.last,
+                         save + layout_.delta);
+        }
+      }
+      add_to_sums(chunk.rows());
+      if (!io_.grad_x && !io_.grad_last && !in_.parameters.decay_x_weight) continue;
+      weights_.input.apply({grad_gates_[0], grad_gates_.stride}, grad_filled_, chunk.rows());
+      for (int64_t s = chunk.count - 1; s >= 0; --s) {
+        for (int64_t i = 0; i < chunk.running(s); ++i) {
+          unfill(chunk.first[s] + i, i, slab[i], chunk.begin + s);
+        }
+      }
+    }
+    for (size_t i = 0; i < slab.size(); ++i) finish_row(i, slab[i]);
+  }
+
+  void start_row(int64_t i, int64_t row) {
+    load_keep(i, row);
+    load_row(grad_hidden_[i], row_of(io_.grad_new_hidden, row, size_), size_);
+    load_row(grad_last_[i], row_of(io_.grad_new_last, row, variables_), variables_);
+  }
+
+  void finish_row(int64_t i, int64_t row) {
+    if (io_.grad_hidden) std::copy_n(grad_hidden_[i], size_, io_.grad_hidden + row * size_);
+    if (io_.grad_last) std::copy_n(grad_last_[i], variables_, io_.grad_last + row * variables_);
+    if (!io_.grad_x) return;
+    float* const grad_x = io_.grad_x + row * in_.steps * variables_;
+    std::fill(grad_x + in_.length(row) * variables_, grad_x + in_.steps * variables_, 0.f);
+  }
+
+  // Undoes one step of the recurrence for `rows`, which stand in the chunk from row `first` on.
+  void step(Slab rows, int64_t first, int64_t t) {
+    const int64_t count = rows.size(), padded = padded_, size = size_;
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t at = rows[i] * in_.steps + t;
+      const float *const save = saved(rows[i], t), *const keep = keep_hidden(i);
+      const float* const upstream = row_of(io_.grad_output, at, size);
+      const float* const previous =
+          t ? io_.output + (at - 1) * size : row_of(in_.hidden, rows[i], size);
+      float *const grad_hidden = grad_hidden_[i], *const grad_gates = grad_gates_[first + i];
+      float *const fed = fed_[first + i], *const all_decayed = decayed_[i];
+      for (int64_t j = 0; j < padded; j += kLanes) {
+        const Floats update = load(save + padded + j), candidate = load(save + 2 * padded + j);
+        Floats grad = load(grad_hidden + j), decayed = {};
+        if (upstream) grad += load_first(upstream + j, size - j);
+        if (previous)
+          decayed = load_first(previous + j, size - j) * abs(load(save + 3 * padded + j));
+        const Floats grad_decayed = grad * (1.f - update), kept = decayed * load(keep + j);
+        store(grad_gates + padded + j, grad_decayed * update * (candidate - decayed));
+        store(grad_gates + 2 * padded + j, grad * update * (1.f - candidate * candidate));
+        store(grad_hidden + j, grad_decayed);
+        store(all_decayed + j, decayed);
+        store(fed + j, kept);
+        store(fed + padded + j, kept * load(save + j));
+      }
+    }
+
+    weights_.candidate.apply({grad_gates_[first] + 2 * padded, grad_gates_.stride}, grad_fed_,
+                             count);
+    for (int64_t i = 0; i < count; ++i) {
+      const float *const save = saved(rows[i], t), *const keep = keep_hidden(i);
+      const float *const grad_fed = grad_fed_[i], *const fed = fed_[first + i];
+      float *const grad_hidden = grad_hidden_[i], *const grad_gates = grad_gates_[first + i];
+      for (int64_t j = 0; j < padded; j += kLanes) {
+        const Floats reset = load(save + j), grad = load(grad_fed + j);
+        store(grad_gates + j, grad * load(fed + padded + j) * (1.f - reset));
+        store(grad_hidden + j, load(grad_hidden + j) + grad * reset * load(keep + j));
+      }
+    }
+
+    weights_.reset_update.apply({grad_gates_[first], grad_gates_.stride}, grad_fed_, count);
+    for (int64_t i = 0; i < count; ++i) {
+      const float *const save = saved(rows[i], t), *const keep = keep_hidden(i);
+      const float *const grad_fed = grad_fed_[i], *const decayed = decayed_[i];
+      float *const grad_hidden = grad_hidden_[i], *const grad_gates = grad_gates_[first + i];
+      for (int64_t j = 0; j < padded; j += kLanes) {
+        const Floats decay = load(save + 3 * padded + j);
+        const Floats grad = load(grad_hidden + j) + load(grad_fed + j) * load(keep + j);
+        store(grad_gates + 3 * padded + j, decay < 0 ? Floats{} : -grad * load(decayed + j));
+        store(grad_hidden + j, grad * abs(decay));
+      }
+    }
+  }
+
+  void add_to_sums(int64_t rows) {
+    const auto add = [&](MapName name, const Rows& inputs, int64_t input, int64_t depth,
+                         int64_t gate, int64_t gates) {
+      matmul({inputs[0] + input, 1, inputs.stride},
+             {grad_gates_[0] + gate * padded_, grad_gates_.stride},
+             {sums_[name][0], sums_[name].stride}, depth, rows, gates * padded_, Into::kAdd);
+    };
+    add(kInput, features_, 0, in_.features() + 1, 0, 3);
+    add(kResetUpdate, fed_, 0, size_, 0, 2);
+    add(kCandidate, fed_, padded_, size_, 2, 1);
+    if (in_.parameters.decay_h_weight) add(kDecay, deltas_, 0, variables_ + 1, 3, 1);
+  }
+
+  // Passes the gradient of one step's filled values on to x, the last values and the input decay.
+  void unfill(int64_t n, int64_t i, int64_t row, int64_t t) {
+    const int64_t count = variables_;
+    const float *const values = x(row, t), *const grad_filled = grad_filled_[n],
+                       *const keep = keep_feature(i, 0);
+    const float *const last = saved(row, t) + layout_.last, *const deltas =
+                                                                saved(row, t) + layout_.delta;
+    float *const grad_last = grad_last_[i], *const grad_weight = decay_x_sums_[0],
+                 *const grad_bias = decay_x_sums_[1];
+    float* const grad_x = io_.grad_x ? io_.grad_x + (values - in_.x) : nullptr;
+    for (int64_t d = 0; d < count; d += kLanes) {
+      const Floats value = load_first(values + d, count - d), delta = load(deltas + d);
+      const auto seen = value == value;
+      const Floats grad = load(grad_filled + d) * load(keep + d), later = load(grad_last + d);
+      const Floats to_last = seen ? Floats{} : grad * decay_x(d, delta);
+      if (grad_x) store_first(grad_x + d, seen ? grad + later : Floats{}, count - d);
+      store(grad_last + d, seen ? Floats{} : later + to_last);
+      const Floats to_argument =
+          decay_x_argument(d, delta) > 0 ? to_last * (load(mean() + d) - load(last + d)) : Floats{};
+      store(grad_weight + d, load(grad_weight + d) + to_argument * delta);
+      store(grad_bias + d, load(grad_bias + d) + to_argument);
+    }
+  }
+
+  const Weights& weights_;
+  const Backward io_;
+  Rows grad_hidden_;  // [slab]
+  Rows grad_last_;    // [slab]
+  Rows decayed_;      // [slab] hd
+  Rows grad_fed_;     // [slab] the result of the last recurrent product
+  Rows fed_;          // [chunk] the inputs of kResetUpdate and kCandidate
+  Rows grad_gates_;   // [chunk] of r, z, n and gh before their activations
+  Rows grad_filled_;  // [chunk] of u after dropout
+  Rows decay_x_sums_;
+  std::vector<Rows> sums_;
+};
+
+// Adds a block of every pass's sums into the first pass's.
+template <class Select>
+void gather(const std::vector<BackwardPass>& passes, Select sums, int64_t row, int64_t rows,
+            int64_t column, int64_t columns) {
+  for (size_t other = 1; other < passes.size(); ++other) {
+    for (int64_t i = row; i < row + rows; ++i) {
+      float* const to = sums(passes[0])[i] + column;
+      const float* const from = sums(passes[other])[i] + column;
+      for (int64_t j = 0; j < columns; j += kLanes) store(to + j, load(to + j) + load(from + j));
+    }
+  }
+}
+
+// Writes this thread's part of the parameters' gradients.
+void write_gradients(const Inputs& in, const Parameters<float>& gradients,
+                     const std::vector<BackwardPass>& passes, int thread, int threads) {
+  const auto all = maps(in, gradients);
+  int turn = 0;
+  for (int name = 0; name < kMaps; ++name) {
+    const auto sums = [&](const BackwardPass& pass) -> const Rows& { return pass.sums(name); };
+    all[name].for_each_block(in.size, [&](float* gradient, auto depth, auto input, auto unit) {
+      if (turn++ % threads != thread) return;
+      gather(passes, sums, input, depth, unit, in.size);
+      const Rows& total = sums(passes[0]);
+      transpose(total[input] + unit, total.stride, gradient, depth, depth, in.size, false);
+    });
+  }
+  if (!gradients.decay_x_weight || thread != 0) return;
+  const auto sums = [](const BackwardPass& pass) -> const Rows& { return pass.decay_x_sums(); };
+  gather(passes, sums, 0, 2, 0, in.variables);
+  std::copy_n(sums(passes[0])[0], in.variables, gradients.decay_x_weight);
+  std::copy_n(sums(passes[0])[1], in.variables, gradients.decay_x_bias);
+}
+
+}  // namespace
+
+void backward(const Inputs& inputs, const Backward& buffers, int threads) {
+  const Plan plan(inputs, threads);
+  const Weights weights(inputs);
+  std::vector<BackwardPass> passes;
+  passes.reserve(plan.shares());
+  for (int share = 0; share < plan.shares(); ++share)
+    passes.emplace_back(inputs, plan, weights, buffers);
+  prefer_huge_pages(buffers.grad_x, inputs.batch * inputs.steps * inputs.variables);
+
+#pragma omp parallel num_threads(threads) if (plan.shares() > 1)
+  {
+    [[maybe_unused]] const FlushDenormals flush;
+    const int thread = omp_get_thread_num(), team = omp_get_num_threads();
+    int turn = 0;
+    for (const Transposed* map : {&weights.input, &weights.reset_update, &weights.candidate}) {
+      map->pack(turn, thread, team);
+    }
+#pragma omp barrier
+#pragma omp for schedule(static, 1)
+    for (int share = 0; share < plan.shares(); ++share) passes[share].run(share);
+    write_gradients(inputs, buffers.gradients, passes, thread, team);
+  }
+}
+
+}  // namespace pytsm::grud

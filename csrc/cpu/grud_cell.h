@@ -1,0 +1,164 @@
+// What GRU-D's forward and backward passes have in common: the cell's four linear maps, the layout
+// of what is saved, and the step from observations to the gates' inputs.
+#pragma once
+
+#include <array>
+
+#include "cpu/grud.h"
+#include "cpu/grud_plan.h"
+#include "cpu/matmul.h"
+#include "cpu/workspace.h"
+
+namespace pytsm::grud {
+
+using namespace simd;
+
+// A linear map from inputs that stand side by side in a row to one or more gates of H units. In the
+// result each gate is padded to whole vectors. A bias is the weight of an input that is always 1.
+template <class Float>
+struct Map {
+  struct Part {
+    Float* weights;  // [gates*H, depth], or null
+    int64_t depth;
+  };
+  int64_t gates;
+  std::array<Part, 4> parts;
+
+  int64_t depth() const {
+    int64_t total = 0;
+    for (const Part& part : parts) total += part.weights ? part.depth : 0;
+    return total;
+  }
+
+  // Calls visit(weights [H, depth], depth, first input, first padded unit) for each part and gate.
+  template <class Visit>
+  void for_each_block(int64_t size, Visit visit) const {
+    int64_t input = 0;
+    for (const Part& part : parts) {
+      if (!part.weights) continue;
+      for (int64_t gate = 0; gate < gates; ++gate) {
+        visit(part.weights + gate * size * part.depth, part.depth, input, gate * round_up(size));
+      }
+      input += part.depth;
+    }
+  }
+};
+
+enum MapName { kInput, kResetUpdate, kCandidate, kDecay, kMaps };
+
+template <class Float>
+std::array<Map<Float>, kMaps> maps(const Inputs& inputs, const Parameters<Float>& p) {
+  const int64_t d = inputs.variables, h = inputs.size;
+  return {{{3, {{{p.weight_ih, d}, {p.weight_mh, d}, {p.weight_dh, d}, {p.bias, 1}}}},
+           {2, {{{p.weight_hh, h}}}},
+           {1, {{{p.weight_hh + 2 * h * h, h}}}},
+           {1, {{{p.decay_h_weight, d}, {p.decay_h_bias, 1}}}}}};
+}
+
+// Offsets in one step's row of `saved`. The gates r, z and n come first.
+struct SavedLayout {
+  SavedLayout(int64_t variables, int64_t size)
+      : decay(3 * round_up(size)),
+        last(decay + round_up(size)),
+        delta(last + round_up(variables)),
+        width(delta + round_up(variables)) {}
+  const int64_t decay;  // gh; -1 where the relu is off, so that backward can tell
+  const int64_t last;   // the last observed values, this step's included
+  const int64_t delta;
+  const int64_t width;
+};
+
+// to[0, count) = from[0, count), then zeros to a whole vector. Null stands for all `otherwise`.
+inline void load_row(float* to, const float* from, int64_t count, float otherwise = 0) {
+  for (int64_t i = 0; i < count; i += kLanes) {
+    store(to + i, from ? load_first(from + i, count - i) : splat(otherwise));
+  }
+}
+
+inline const float* row_of(const float* matrix, int64_t row, int64_t width) {
+  return matrix ? matrix + row * width : nullptr;
+}
+
+// One thread's buffers that both passes fill in the same way.
+class Cell {
+ protected:
+  Cell(const Inputs& inputs, const Plan& plan)
+      : in_(inputs),
+        plan_(plan),
+        variables_(inputs.variables),
+        size_(inputs.size),
+        padded_(round_up(inputs.size)),
+        slab_rows_(std::min(kSlabRows, inputs.batch)),
+        chunk_rows_(std::min(kChunkRows, plan.real_steps())),
+        layout_(variables_, size_),
+        per_variable_(3, variables_),
+        keep_(slab_rows_, 3 * round_up(variables_) + padded_),
+        features_(chunk_rows_, inputs.features() + kLanes),
+        deltas_(chunk_rows_, variables_ + kLanes) {
+    load_row(per_variable_[0], inputs.mean, variables_);
+    load_row(per_variable_[1], inputs.parameters.decay_x_weight, variables_);
+    load_row(per_variable_[2], inputs.parameters.decay_x_bias, variables_);
+  }
+
+  const float* mean() const { return per_variable_[0]; }
+  // Dropout factors of a slab's i-th row: all 1 without dropout.
+  float* keep_feature(int64_t i, int path) const { return keep_[i] + path * round_up(variables_); }
+  float* keep_hidden(int64_t i) const { return keep_feature(i, 3); }
+
+  void load_keep(int64_t i, int64_t row) {
+    const int64_t features = in_.features();
+    const float* keep = row_of(in_.keep, row, features + size_);
+    for (int path = 0; path * variables_ < features; ++path) {
+      load_row(keep_feature(i, path), row_of(keep, path, variables_), variables_, 1);
+    }
+    load_row(keep_hidden(i), row_of(keep, 1, features), size_, 1);
+  }
+
+  Floats decay_x_argument(int64_t d, Floats delta) const {
+    return load(per_variable_[1] + d) * delta + load(per_variable_[2] + d);
+  }
+
+  // gx of the variables from d on.
+  Floats decay_x(int64_t d, Floats delta) const {
+    if (!in_.parameters.decay_x_weight) return splat(in_.forward_fill);
+    return exp(-max(Floats{}, decay_x_argument(d, delta)));
+  }
+
+  // Writes the inputs of the maps kInput and kDecay for row n of the chunk, which is the slab's
+  // i-th. Paths go one after another: each overwrites the spill of the last one's final vector.
+  void write_features(int64_t n, int64_t i, const float* x, const float* last, const float* delta) {
+    const int64_t count = variables_;
+    float* to = features_[n];
+    const float* keep = keep_feature(i, 0);
+    const auto write_path = [&](auto feature) {
+      for (int64_t d = 0; d < count; d += kLanes) store(to + d, feature(d) * load(keep + d));
+      to += count, keep += round_up(count);
+    };
+    const auto seen = [&](int64_t d) {
+      const Floats value = load_first(x + d, count - d);
+      return value == value;
+    };
+    write_path([&](int64_t d) {
+      const Floats value = load(last + d), centre = load(mean() + d);
+      return seen(d) ? value : centre + decay_x(d, load(delta + d)) * (value - centre);
+    });
+    if (in_.parameters.weight_mh)
+      write_path([&](int64_t d) { return seen(d) ? splat(1) : splat(0); });
+    if (in_.parameters.weight_dh) write_path([&](int64_t d) { return load(delta + d); });
+    *to = 1;
+    float* const deltas = deltas_[n];
+    for (int64_t d = 0; d < count; d += kLanes) store(deltas + d, load(delta + d));
+    deltas[count] = 1;
+  }
+
+  const Inputs in_;
+  const Plan& plan_;
+  const int64_t variables_, size_, padded_, slab_rows_, chunk_rows_;
+  const SavedLayout layout_;
+  Rows per_variable_;  // mean, decay_x_weight, decay_x_bias
+  Rows keep_;          // [slab] the three paths', then the state's
+  Rows features_;      // [chunk] u, m, delta as far as used, after dropout; then 1
+  Rows deltas_;        // [chunk] delta; then 1
+};
+
+}  // namespace pytsm::grud

@@ -1,0 +1,255 @@
+#include <omp.h>
+
+#include <cmath>
+#include <limits>
+#include <type_traits>
+
+#include "cpu/grud_cell.h"
+
+namespace pytsm::grud {
+namespace {
+
+// The cell's maps, ready to apply. Shared by all threads.
+class Weights {
+ public:
+  Weights(const Inputs& inputs, const Plan& plan)
+      : maps_(maps(inputs, inputs.parameters)),
+        size_(inputs.size),
+        packed_(plan.real_steps() > kFewSteps) {
+    for (int name = 0; packed_ && name < kMaps; ++name) {
+      storage_[name] = Scratch(Panels::floats(maps_[name].depth(), columns(name)));
+      panels_[name] = {storage_[name].data(), maps_[name].depth()};
+    }
+  }
+
+  // Packs this thread's part: every `threads`-th block.
+  void pack(int thread, int threads) const {
+    int turn = 0;
+    for (int name = 0; packed_ && name < kMaps; ++name) {
+      maps_[name].for_each_block(size_, [&](auto weights, auto depth, auto input, auto unit) {
+        if (turn++ % threads != thread) return;
+        pack_transposed(weights, size_, depth, panels_[name], input, unit);
+      });
+    }
+  }
+
+  void apply(MapName name, Left left, Result result, int64_t rows, Into into) const {
+    if (packed_) {
+      return matmul(left, panels_[name], result, rows, panels_[name].depth, columns(name), into);
+    }
+    maps_[name].for_each_block(size_, [&](auto weights, auto depth, auto input, auto unit) {
+      matmul_transposed({left.data + input, left.row_stride}, weights,
+                        {result.data + unit, result.row_stride}, rows, depth, size_,
+                        input ? Into::kAdd : into);
+    });
+  }
+
+ private:
+  static constexpr int64_t kFewSteps = 2;  // up to here, packing costs more than it saves
+
+  int64_t columns(int name) const { return maps_[name].gates * round_up(size_); }
+
+  const std::array<Map<const float>, kMaps> maps_;
+  const int64_t size_;
+  const bool packed_;
+  Scratch storage_[kMaps];
+  Panels panels_[kMaps] = {};
+};
+
+// The time of a row that has had no step yet.
+template <class Time>
+constexpr Time kNoTime = std::is_integral_v<Time> ? std::numeric_limits<Time>::min()
+                                                  : std::numeric_limits<Time>::quiet_NaN();
+
+// Moves `time` to a row's next step. Returns the time that passed: negative or not finite if bad.
+template <class Time>
+float tick(Time& time, const Time* next) {
+  const bool fresh = time != time || time == kNoTime<Time>;
+  const Time now = next ? *next : fresh ? 0 : time + 1, before = fresh ? now : time;
+  time = now;
+  if constexpr (std::is_integral_v<Time>) {
+    Time passed;
+    return __builtin_sub_overflow(now, before, &passed) ? -1 : passed;
+  } else {
+    return now - before;
+  }
+}
+
+template <class Time>
+class ForwardPass : Cell {
+ public:
+  ForwardPass(const Inputs& inputs, const Plan& plan, const Weights& weights,
+              const Clock<Time>& clock, const Forward& buffers)
+      : Cell(inputs, plan),
+        weights_(weights),
+        clock_(clock),
+        out_(buffers),
+        hidden_(slab_rows_, size_),
+        fed_(slab_rows_, size_),
+        last_(slab_rows_, variables_),
+        gap_(slab_rows_, variables_),
+        unsaved_(1, layout_.width),
+        gates_(chunk_rows_, 4 * padded_) {}
+
+  void run(Slab slab) {
+    for (size_t i = 0; i < slab.size(); ++i) start_row(i, slab[i]);
+    for (Chunk chunk; chunk.advance(in_, slab);) {
+      for (int64_t s = 0; s < chunk.count; ++s) {
+        for (int64_t i = 0; i < chunk.running(s); ++i) {
+          observe(chunk.first[s] + i, i, slab[i], chunk.begin + s);
+        }
+      }
+      weights_.apply(kInput, {features_[0], features_.stride}, {gates_[0], gates_.stride},
+                     chunk.rows(), Into::kReplace);
+      if (in_.parameters.decay_h_weight) {
+        weights_.apply(kDecay, {deltas_[0], deltas_.stride},
+                       {gates_[0] + layout_.decay, gates_.stride}, chunk.rows(), Into::kReplace);
+      }
+      for (int64_t s = 0; s < chunk.count; ++s) {
+        step(slab.first(chunk.running(s)), chunk.first[s], chunk.begin + s);
+      }
+    }
+    for (size_t i = 0; i < slab.size(); ++i) finish_row(i, slab[i]);
+  }
+
+  bool good() const { return !bad_time_ && sum(infinities_) == 0; }
+
+ private:
+  float* saved(int64_t row, int64_t t) const {
+    return out_.saved ? out_.saved + plan_.saved_row(row, t) * layout_.width : unsaved_[0];
+  }
+
+  void start_row(int64_t i, int64_t row) {
+    load_keep(i, row);
+    load_row(hidden_[i], row_of(in_.hidden, row, size_), size_);
+    load_row(last_[i], in_.last ? in_.last + row * variables_ : in_.mean, variables_);
+    load_row(gap_[i], row_of(out_.gap, row, variables_), variables_);
+    time_[i] = clock_.time ? clock_.time[row] : kNoTime<Time>;
+  }
+
+  void finish_row(int64_t i, int64_t row) {
+    std::copy_n(hidden_[i], size_, out_.new_hidden + row * size_);
+    std::copy_n(last_[i], variables_, out_.new_last + row * variables_);
+    std::copy_n(gap_[i], variables_, out_.new_gap + row * variables_);
+    clock_.new_time[row] = time_[i];
+    if (!out_.output) return;
+    float* const output = out_.output + row * in_.steps * size_;
+    std::fill(output + in_.length(row) * size_, output + in_.steps * size_, 0.f);
+  }
+
+  // Brings one row's gaps and last values up to step t, and writes its features.
+  void observe(int64_t n, int64_t i, int64_t row, int64_t t) {
+    const int64_t at = row * in_.steps + t, count = variables_;
+    const float passed = tick(time_[i], clock_.times ? clock_.times + at : nullptr);
+    bad_time_ |= !(passed >= 0 && std::isfinite(passed));
+    const float* const x = in_.x + at * count;
+    float *const last = last_[i], *const gap = gap_[i];
+    float *const saved_last = saved(row, t) + layout_.last, *const saved_delta =
+                                                                saved(row, t) + layout_.delta;
+    Floats infinities = infinities_;
+    for (int64_t d = 0; d < count; d += kLanes) {
+      const Floats value = load_first(x + d, count - d), delta = load(gap + d) + passed;
+      const auto seen = value == value;
+      infinities += (seen ? value : Floats{}) * 0.f;  // NaN from the first infinite value on
+      const Floats latest = seen ? value : load(last + d);
+      store(last + d, latest);
+      store(gap + d, seen ? Floats{} : delta);
+      store(saved_last + d, latest);
+      store(saved_delta + d, delta);
+    }
+    infinities_ = infinities;
+    write_features(n, i, x, saved_last, saved_delta);
+  }
+
+  // One step of the recurrence for `rows`, whose gates stand in the chunk from row `first` on.
+  void step(Slab rows, int64_t first, int64_t t) {
+    const int64_t count = rows.size(), padded = padded_, size = size_;
+    const bool decays = in_.parameters.decay_h_weight;
+    const Left fed_left{fed_[0], fed_.stride};
+    for (int64_t i = 0; i < count; ++i) {
+      const float *const gates = gates_[first + i], *const keep = keep_hidden(i);
+      float *const hidden = hidden_[i], *const fed = fed_[i], *const save = saved(rows[i], t);
+      for (int64_t j = 0; j < padded; j += kLanes) {
+        const Floats argument = decays ? load(gates + 3 * padded + j) : Floats{};
+        const Floats decay = exp(-max(Floats{}, argument)), decayed = decay * load(hidden + j);
+        store(hidden + j, decayed);
+        store(fed + j, decayed * load(keep + j));
+        store(save + 3 * padded + j, argument <= 0 ? splat(-1) : decay);
+      }
+    }
+
+    weights_.apply(kResetUpdate, fed_left, {gates_[first], gates_.stride}, count, Into::kAdd);
+    for (int64_t i = 0; i < count; ++i) {
+      float *const gates = gates_[first + i], *const fed = fed_[i], *const save = saved(rows[i], t);
+      for (int64_t j = 0; j < padded; j += kLanes) {
+        const Floats reset = sigmoid(load(gates + j));
+        store(fed + j, load(fed + j) * reset);
+        store(save + j, reset);
+      }
+    }
+
+    weights_.apply(kCandidate, fed_left, {gates_[first] + 2 * padded, gates_.stride}, count,
+                   Into::kAdd);
+    for (int64_t i = 0; i < count; ++i) {
+      const float* const gates = gates_[first + i];
+      float *const hidden = hidden_[i], *const save = saved(rows[i], t);
+      float* const output = out_.output ? out_.output + (rows[i] * in_.steps + t) * size : nullptr;
+      for (int64_t j = 0; j < padded; j += kLanes) {
+        const Floats update = sigmoid(load(gates + padded + j));
+        const Floats candidate = tanh(load(gates + 2 * padded + j)), decayed = load(hidden + j);
+        const Floats next = decayed + update * (candidate - decayed);
+        store(hidden + j, next);
+        store(save + padded + j, update);
+        store(save + 2 * padded + j, candidate);
+        if (output) store_first(output + j, next, size - j);
+      }
+    }
+  }
+
+  const Weights& weights_;
+  const Clock<Time> clock_;
+  const Forward out_;
+  Rows hidden_;   // [slab]
+  Rows fed_;      // [slab] the input of the next recurrent product
+  Rows last_;     // [slab]
+  Rows gap_;      // [slab]
+  Rows unsaved_;  // stands in for every row of `saved` when there is none
+  Rows gates_;    // [chunk] r, z, n and gh before their activations
+  Time time_[kSlabRows];
+  Floats infinities_ = {};
+  bool bad_time_ = false;
+};
+
+}  // namespace
+
+int64_t saved_width(int64_t variables, int64_t size) { return SavedLayout(variables, size).width; }
+
+template <class Time>
+bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buffers, int threads) {
+  const Plan plan(inputs, threads);
+  const Weights weights(inputs, plan);
+  std::vector<ForwardPass<Time>> passes;
+  passes.reserve(plan.shares());
+  for (int share = 0; share < plan.shares(); ++share) {
+    passes.emplace_back(inputs, plan, weights, clock, buffers);
+  }
+  prefer_huge_pages(buffers.output, inputs.batch * inputs.steps * inputs.size);
+  prefer_huge_pages(buffers.saved, plan.real_steps() * saved_width(inputs.variables, inputs.size));
+
+#pragma omp parallel num_threads(threads) if (plan.shares() > 1)
+  {
+    [[maybe_unused]] const FlushDenormals flush;
+    weights.pack(omp_get_thread_num(), omp_get_num_threads());
+#pragma omp barrier
+#pragma omp for schedule(static, 1) nowait
+    for (int share = 0; share < plan.shares(); ++share) {
+      plan.for_each_slab(share, [&](Slab slab) { passes[share].run(slab); });
+    }
+  }
+  return std::all_of(passes.begin(), passes.end(), [](const auto& pass) { return pass.good(); });
+}
+
+template bool forward(const Inputs&, const Clock<double>&, const Forward&, int);
+template bool forward(const Inputs&, const Clock<int64_t>&, const Forward&, int);
+
+}  // namespace pytsm::grud

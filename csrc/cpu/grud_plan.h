@@ -1,0 +1,106 @@
+// How GRU-D's work is divided. Each thread takes whole rows, so threads never wait for each other
+// between steps. It walks a slab of rows, longest first, through time; the rows still running at a
+// step are then always the first few, and padding costs nothing. Products that do not depend on the
+// state are taken over a chunk of several steps at once, which keeps their tiles full.
+#pragma once
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+#include <vector>
+
+#include "cpu/grud.h"
+
+namespace pytsm::grud {
+
+inline constexpr int64_t kSlabRows = 48;
+inline constexpr int64_t kChunkRows = 96;  // a chunk's rows, summed over its steps
+
+using Slab = std::span<const int64_t>;
+
+// Steps [begin, begin + count) of a slab. Step begin + i is rows [first[i], first[i + 1]) of the
+// chunk's matrices.
+struct Chunk {
+  int64_t begin = 0, count = 0;
+  int64_t first[kChunkRows + 1] = {};
+
+  int64_t rows() const { return first[count]; }
+  int64_t running(int64_t i) const { return first[i + 1] - first[i]; }
+
+  // Moves to the steps that follow, or returns false at the slab's end.
+  bool advance(const Inputs& inputs, Slab slab) {
+    begin += count;
+    for (count = 0;; ++count) {
+      const int64_t running = running_at(inputs, slab, begin + count);
+      if (running == 0 || rows() + running > kChunkRows) return count > 0;
+      first[count + 1] = rows() + running;
+    }
+  }
+
+  // Moves to the steps before `begin`, or returns false at step 0.
+  bool retreat(const Inputs& inputs, Slab slab) {
+    const int64_t end = begin;
+    for (int64_t rows = 0; begin > 0; --begin) {
+      rows += running_at(inputs, slab, begin - 1);
+      if (rows > kChunkRows) break;
+    }
+    for (count = 0; begin + count < end; ++count) {
+      first[count + 1] = rows() + running_at(inputs, slab, begin + count);
+    }
+    return count > 0;
+  }
+
+ private:
+  static int64_t running_at(const Inputs& inputs, Slab slab, int64_t step) {
+    const auto is_running = [&](int64_t row) { return inputs.length(row) > step; };
+    return std::partition_point(slab.begin(), slab.end(), is_running) - slab.begin();
+  }
+};
+
+// A fixed division of the rows into shares, so that sums over rows repeat exactly from run to run.
+class Plan {
+ public:
+  Plan(const Inputs& inputs, int threads) : steps_before_(inputs.batch + 1) {
+    for (int64_t row = 0; row < inputs.batch; ++row) {
+      steps_before_[row + 1] = steps_before_[row] + inputs.length(row);
+    }
+    // A thread pays for its start and for its own copy of the gradients only from some size on.
+    constexpr double kLeastWork = 200'000;
+    const double work = 3.0 * real_steps() * inputs.size * (inputs.features() + inputs.size);
+    const double most = std::min<int64_t>(threads, inputs.batch);
+    shares_.resize(std::max(1.0, std::min(most, work / kLeastWork)));
+
+    std::vector<int64_t> order(inputs.batch), load(shares_.size());
+    std::iota(order.begin(), order.end(), 0);
+    if (inputs.lengths) {
+      std::stable_sort(order.begin(), order.end(),
+                       [&](int64_t a, int64_t b) { return inputs.lengths[a] > inputs.lengths[b]; });
+    }
+    for (const int64_t row : order) {
+      const auto lightest = std::min_element(load.begin(), load.end());
+      *lightest += inputs.length(row);
+      shares_[lightest - load.begin()].push_back(row);
+    }
+  }
+
+  int shares() const { return shares_.size(); }
+  int64_t real_steps() const { return steps_before_.back(); }
+  // A step's row in `saved`, which holds the real steps without holes.
+  int64_t saved_row(int64_t row, int64_t step) const { return steps_before_[row] + step; }
+
+  template <class Visit>
+  void for_each_slab(int share, Visit visit) const {
+    const Slab rows = shares_[share];
+    const int64_t count = rows.size(), slabs = (count + kSlabRows - 1) / kSlabRows;
+    for (int64_t i = 0; i < slabs; ++i) {
+      const int64_t begin = count * i / slabs;
+      visit(rows.subspan(begin, count * (i + 1) / slabs - begin));
+    }
+  }
+
+ private:
+  std::vector<int64_t> steps_before_;
+  std::vector<std::vector<int64_t>> shares_;
+};
+
+}  // namespace pytsm::grud

@@ -1,0 +1,169 @@
+#include "cpu/matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+namespace pytsm {
+namespace {
+
+using namespace simd;
+
+template <int kRows, int kVectors>
+void tile(const Left& left, const Right& right, const Result& result, int64_t depth, Into into) {
+  Floats sums[kRows][kVectors] = {};
+  const float* a = left.data;
+  const float* b = right.data;
+  const int64_t a_row = left.row_stride, a_step = left.depth_stride;
+  const int64_t b_step = right.row_stride, b_panel = right.panel_stride;
+  for (int64_t k = 0; k < depth; ++k, a += a_step, b += b_step) {
+    Floats column[kVectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      column[v] = load(b + v / kPanelVectors * b_panel + v % kPanelVectors * kLanes);
+    }
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Floats factor = splat(a[r * a_row]);
+#pragma GCC unroll 8
+      for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * column[v];
+    }
+  }
+  float* const c = result.data;
+  const int64_t c_row = result.row_stride;
+  if (into == Into::kAdd) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      sums[i / kVectors][i % kVectors] += load(c + i / kVectors * c_row + i % kVectors * kLanes);
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    store(c + i / kVectors * c_row + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+  }
+}
+
+template <int... kIndex>
+constexpr auto all_tiles(std::integer_sequence<int, kIndex...>) {
+  return std::array{tile<kIndex / kPanelVectors + 1, kIndex % kPanelVectors + 1>...};
+}
+constexpr auto kTiles = all_tiles(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
+
+// Alternating lanes of `a` and `b`, from lane kFirst of each on.
+template <int kFirst, int... kLane>
+Floats interleave(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+constexpr std::make_integer_sequence<int, kLanes> kEachLane;
+
+[[gnu::always_inline]] inline void transpose_block(Floats (&block)[kLanes]) {
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Floats mixed[kLanes];
+#pragma GCC unroll 8
+    for (int i = 0; i < kLanes / 2; ++i) {
+      mixed[2 * i] = interleave<0>(block[i], block[i + kLanes / 2], kEachLane);
+      mixed[2 * i + 1] = interleave<kLanes / 2>(block[i], block[i + kLanes / 2], kEachLane);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < kLanes; ++i) block[i] = mixed[i];
+  }
+}
+
+}  // namespace
+
+void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
+            Into into) {
+  if (rows <= 0) return;
+  int64_t vectors = round_up(columns) / kLanes;
+  // One row has too few accumulators in a panel to hide the latency of a multiply-add.
+  constexpr int kWide = 8;
+  for (; rows == 1 && vectors >= kWide; vectors -= kWide) {
+    tile<1, kWide>(left, right, result, depth, into);
+    right.data += kWide / kPanelVectors * right.panel_stride;
+    result.data += kWide * kLanes;
+  }
+  // Tiles of nearly equal height: 16 rows are 6 + 5 + 5, which leaves no tile short of work.
+  const int64_t tiles = (rows + kTileRows - 1) / kTileRows;
+  const int64_t height = rows / tiles, taller = rows % tiles;
+  for (; vectors > 0; vectors -= kPanelVectors) {
+    const int64_t width = std::min<int64_t>(vectors, kPanelVectors);
+    Left some_left = left;
+    Result some_result = result;
+    for (int64_t i = 0; i < tiles; ++i) {
+      const int64_t count = height + (i < taller);
+      kTiles[(count - 1) * kPanelVectors + width - 1](some_left, right, some_result, depth, into);
+      some_left.data += count * left.row_stride;
+      some_result.data += count * result.row_stride;
+    }
+    right.data += right.panel_stride;
+    result.data += kPanel;
+  }
+}
+
+void matmul_transposed(Left left, const float* weights, Result result, int64_t rows, int64_t depth,
+                       int64_t columns, Into into) {
+  for (int64_t column = 0; column < columns; column += kLanes) {
+    const int64_t count = std::min<int64_t>(kLanes, columns - column);
+    for (int64_t row = 0; row < rows; ++row) {
+      Floats sums[kLanes] = {};
+      for (int64_t k = 0; k < depth; k += kLanes) {
+        const Floats a = load_first(left.data + row * left.row_stride + k, depth - k);
+#pragma GCC unroll 16
+        for (int j = 0; j < kLanes; ++j) {
+          if (j < count) sums[j] += a * load_first(weights + (column + j) * depth + k, depth - k);
+        }
+      }
+      transpose_block(sums);
+      float* const to = result.data + row * result.row_stride + column;
+      Floats total = into == Into::kAdd ? load(to) : Floats{};
+#pragma GCC unroll 16
+      for (int j = 0; j < kLanes; ++j) total += sums[j];
+      store(to, total);
+    }
+  }
+}
+
+void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
+               int64_t columns, bool pad) {
+  for (int64_t row = 0; row < rows; row += kLanes) {
+    const int64_t height = rows - row, stored = pad ? kLanes : height;
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      const int64_t width = columns - column;
+      Floats block[kLanes];
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        block[i] =
+            i < height ? load_first(from + (row + i) * from_stride + column, width) : Floats{};
+      }
+      transpose_block(block);
+#pragma GCC unroll 16
+      for (int i = 0; i < kLanes; ++i) {
+        if (i < width) store_first(to + (column + i) * to_stride + row, block[i], stored);
+      }
+    }
+  }
+}
+
+void pack_transposed(const float* weights, int64_t columns, int64_t depth, Panels panels,
+                     int64_t row, int64_t column) {
+  for (int64_t first = 0; first < columns; first += kLanes) {
+    transpose(weights + first * depth, depth, panels.at(row, column + first), kPanel,
+              std::min<int64_t>(kLanes, columns - first), depth, true);
+  }
+}
+
+void pack(const float* weights, int64_t depth, int64_t columns, Panels panels, int64_t row) {
+  for (int64_t k = 0; k < depth; ++k) {
+    for (int64_t column = 0; column < columns; column += kLanes) {
+      store(panels.at(row + k, column),
+            load_first(weights + k * columns + column, columns - column));
+    }
+  }
+}
+
+}  // namespace pytsm

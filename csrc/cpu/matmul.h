@@ -1,0 +1,78 @@
+// A register-tiled float32 matrix product for one thread, and the weight layout that suits it.
+#pragma once
+
+#include <cstdint>
+
+#include "cpu/simd.h"
+
+namespace pytsm {
+
+// A register tile is up to kTileRows by kPanel: as many accumulators as leave room for operands.
+inline constexpr int kTileRows = 6;
+inline constexpr int kPanelVectors = simd::kRegisters / 8;
+inline constexpr int kPanel = kPanelVectors * simd::kLanes;
+
+constexpr int64_t round_up(int64_t count, int64_t unit = simd::kLanes) {
+  return (count + unit - 1) / unit * unit;
+}
+
+// The left factor, [rows, depth], with any strides: swap them to multiply by its transpose.
+struct Left {
+  const float* data;
+  int64_t row_stride;
+  int64_t depth_stride = 1;
+};
+
+// The right factor, [depth, columns]. With the default panel stride it is a row-major matrix.
+struct Right {
+  const float* data;
+  int64_t row_stride;
+  int64_t panel_stride = kPanel;
+};
+
+// A right factor stored as panels of kPanel columns, each of which a product reads front to back.
+// Worth making for a matrix that is used more than once.
+struct Panels {
+  float* data;
+  int64_t depth;
+
+  static int64_t floats(int64_t depth, int64_t columns) {
+    return depth * round_up(columns, kPanel);
+  }
+  float* at(int64_t row, int64_t column) const {
+    return data + (column / kPanel * depth + row) * kPanel + column % kPanel;
+  }
+  operator Right() const { return {data, kPanel, depth * kPanel}; }
+};
+
+struct Result {
+  float* data;
+  int64_t row_stride;
+};
+
+enum class Into { kReplace, kAdd };
+
+// result [rows, columns] = or += left [rows, depth] * right [depth, columns]. Columns are rounded
+// up to whole vectors: the rows of `right` and `result` must be that long.
+void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
+            Into into = Into::kReplace);
+
+// result [rows, columns] = or += left [rows, depth] * transpose of weights [columns, depth], all
+// row-major. Needs no packing, so it wins for a few rows. Rows of `result` are whole vectors long.
+void matmul_transposed(Left left, const float* weights, Result result, int64_t rows, int64_t depth,
+                       int64_t columns, Into into = Into::kReplace);
+
+// to [columns, rows] = transpose of from [rows, columns]. With `pad`, each row of `to` is filled
+// with zeros to a whole vector.
+void transpose(const float* from, int64_t from_stride, float* to, int64_t to_stride, int64_t rows,
+               int64_t columns, bool pad);
+
+// Writes the transpose of row-major weights [columns, depth] into `panels` from (row, column) on,
+// with zeros up to a whole vector of columns. `column` is a multiple of the vector width.
+void pack_transposed(const float* weights, int64_t columns, int64_t depth, Panels panels,
+                     int64_t row = 0, int64_t column = 0);
+
+// The same for row-major weights [depth, columns], as they are.
+void pack(const float* weights, int64_t depth, int64_t columns, Panels panels, int64_t row = 0);
+
+}  // namespace pytsm

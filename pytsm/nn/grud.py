@@ -1,0 +1,286 @@
+"""The GRU-D layer (Che, Purushotham, Cho, Sontag and Liu, 2018) and the paper's baselines."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+
+from pytsm.ops.grud import Inputs, Outputs, grud
+
+_DECAYS = ("decay_x_weight", "decay_x_bias", "decay_h_weight", "decay_h_bias")
+# The parameters that each variant has beyond a plain GRU's.
+VARIANTS = {
+    "decay": ("weight_mh", *_DECAYS),
+    "mean": (),
+    "forward": (),
+    "simple": ("weight_mh", "weight_dh"),
+    "simple_no_mask": ("weight_dh",),
+    "simple_no_gaps": ("weight_mh",),
+}
+
+
+class GRUDState(NamedTuple):
+    """Where each row stands after its last real step. Directions join on the last axis."""
+
+    hidden: Tensor  # [B,H] of the top layer
+    last: Tensor  # [B,D] last observed values
+    gap: Tensor  # [B,D] time from each last observation to `time`
+    time: Tensor  # [B] float64 (NaN before any step) or int64 (its minimum before any step)
+    lower: Tensor  # [B,(layers-1)*H] hidden states of the layers below, bottom first
+
+
+torch.serialization.add_safe_globals([GRUDState])
+
+
+class GRUD(nn.Module):
+    """A GRU for series with gaps: missing values and the state both decay with elapsed time.
+
+    Args:
+        input_size: The number of variables, D.
+        hidden_size: The width H of the state, in each direction.
+        variant: ``"decay"`` is GRU-D. The paper's baselines have no decay: ``"mean"`` and
+            ``"forward"`` fill a gap with the mean or the last value; ``"simple"`` fills with the
+            mean and also shows the gates the mask and the gaps, of which ``"simple_no_mask"`` and
+            ``"simple_no_gaps"`` leave one out.
+        dropout: The rate on everything that enters the gates, with one mask for each sequence.
+        num_layers: Layers above the first see no gaps and are plain GRUs. Their parameters end in
+            ``_l1``, ``_l2`` and so on.
+        bidirectional: Also reads each row from its last step back. Those parameters end in
+            ``_reverse``.
+
+    The buffer ``mean`` [D] is what missing values decay to. It starts at zero, which suits
+    standardised inputs.
+    """
+
+    mean: Tensor
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        variant: str = "decay",
+        dropout: float = 0.0,
+        num_layers: int = 1,
+        bidirectional: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        sizes = {"input_size": input_size, "hidden_size": hidden_size, "num_layers": num_layers}
+        for name, size in sizes.items():
+            if size < 1:
+                raise ValueError(f"{name} must be at least 1, not {size}")
+        if variant not in VARIANTS:
+            raise ValueError(f"variant must be one of {', '.join(VARIANTS)}, not {variant!r}")
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}")
+        self.input_size, self.hidden_size, self.variant = input_size, hidden_size, variant
+        self.dropout, self.num_layers, self.bidirectional = dropout, num_layers, bidirectional
+        self.output_size = hidden_size * (2 if bidirectional else 1)
+        self.register_buffer("mean", torch.zeros(input_size, device=device, dtype=dtype))
+
+        # For each layer and direction, the attribute behind each of the op's weights, if any.
+        self._cells: list[list[tuple[str | None, ...]]] = []
+        for layer in range(num_layers):
+            width = self.output_size if layer else input_size
+            shapes = {
+                "weight_ih": (3 * hidden_size, width),
+                "weight_hh": (3 * hidden_size, hidden_size),
+                "bias": (3 * hidden_size,),
+                "mean": (),
+                "weight_mh": (3 * hidden_size, width),
+                "weight_dh": (3 * hidden_size, width),
+                "decay_x_weight": (width,),
+                "decay_x_bias": (width,),
+                "decay_h_weight": (hidden_size, width),
+                "decay_h_bias": (hidden_size,),
+            }
+            used = ("weight_ih", "weight_hh", "bias", *(() if layer else VARIANTS[variant]))
+            self._cells.append([])
+            for direction in ("", "_reverse")[: 1 + bidirectional]:
+                names = {name: f"{name}{f'_l{layer}' if layer else ''}{direction}" for name in used}
+                for name, attribute in names.items():
+                    empty = torch.empty(shapes[name], device=device, dtype=dtype)
+                    self.register_parameter(attribute, nn.Parameter(empty))
+                if not layer:
+                    names["mean"] = "mean"
+                self._cells[-1].append(tuple(names.get(name) for name in shapes))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Starts as ``nn.GRU`` does, with slow decays, and sets ``mean`` to zero."""
+        nn.init.zeros_(self.mean)
+        bound = 1 / math.sqrt(self.hidden_size)
+        for name, parameter in self.named_parameters():
+            # Decay weights start above zero, where the relu would pass no gradient.
+            if name.startswith("decay_x_weight"):
+                nn.init.uniform_(parameter, 0.01, 0.1)
+            elif name.startswith("decay_h_weight"):
+                nn.init.uniform_(parameter, 0.0, 0.02 / self.input_size)
+            elif name.startswith("decay"):
+                nn.init.zeros_(parameter)
+            else:
+                nn.init.uniform_(parameter, -bound, bound)
+
+    def extra_repr(self) -> str:
+        return (
+            f"{self.input_size}, {self.hidden_size}, variant={self.variant!r}, "
+            f"dropout={self.dropout}, num_layers={self.num_layers}, "
+            f"bidirectional={self.bidirectional}"
+        )
+
+    def initial_state(self, batch_size: int, time_dtype: torch.dtype = torch.float64) -> GRUDState:
+        """The state that ``state=None`` stands for; ``_replace`` its ``hidden`` to learn one."""
+        x = self.mean.new_empty(batch_size, 0, self.input_size)
+        with torch.no_grad():
+            return self.final(x, x.new_empty((batch_size, 0), dtype=time_dtype))
+
+    def forward(
+        self,
+        x: Tensor | PackedSequence,
+        times: Tensor | PackedSequence | None = None,
+        lengths: Tensor | Sequence[int] | None = None,
+        state: GRUDState | None = None,
+        mask: Tensor | PackedSequence | None = None,
+    ) -> tuple[Any, GRUDState]:
+        """Returns the output [B,T,H], zero past each length, and the state to go on from.
+
+        Args:
+            x: Values [B,T,D], NaN where missing. A ``PackedSequence`` gives a packed output.
+            times: [B,T] or [T], not decreasing, in any unit. By default steps are 1 apart.
+            lengths: [B], the number of real steps in each row. Padding may hold anything.
+            state: What an earlier call returned.
+            mask: [B,T,D], false or zero where a value is missing whatever ``x`` holds.
+        """
+        output, state = self._run(x, times, lengths, state, mask, sequence=True)
+        if isinstance(x, PackedSequence):
+            order = slice(None) if x.sorted_indices is None else x.sorted_indices
+            sorted_lengths = (x.batch_sizes > torch.arange(len(output))[:, None]).sum(1)
+            packed = pack_padded_sequence(output[order], sorted_lengths, batch_first=True)
+            return x._replace(data=packed.data), state
+        return output, state
+
+    def final(
+        self,
+        x: Tensor | PackedSequence,
+        times: Tensor | PackedSequence | None = None,
+        lengths: Tensor | Sequence[int] | None = None,
+        state: GRUDState | None = None,
+        mask: Tensor | PackedSequence | None = None,
+    ) -> GRUDState:
+        """The state alone. Under ``no_grad`` the top layer's output is never stored."""
+        return self._run(x, times, lengths, state, mask, sequence=False)[1]
+
+    def _run(
+        self, x: Any, times: Any, lengths: Any, state: Any, mask: Any, sequence: bool
+    ) -> tuple[Tensor, GRUDState]:
+        x, times, lengths = _padded(x, times, lengths, mask)
+        if state is not None and not (isinstance(state, tuple | list) and len(state) == 5):
+            raise TypeError("state must be a GRUDState from an earlier call or initial_state()")
+        hidden, last, gap, time, lower = (None,) * 5 if state is None else state
+        if self.num_layers == 1 and not self.bidirectional:
+            done = self._cell(
+                self._cells[0][0], x, times, lengths, hidden, last, gap, time, sequence
+            )
+            return done.output, GRUDState(*done[1:], done.hidden.new_empty((x.shape[0], 0)))
+
+        starts: Sequence[Tensor | None] = [None] * self.num_layers
+        if hidden is not None and lower is not None:
+            if lower.shape[1:] != ((self.num_layers - 1) * self.output_size,):
+                raise ValueError("state comes from a GRUD with other layers or sizes")
+            starts = torch.cat([lower, hidden], 1).chunk(self.num_layers, 1)
+        layers: list[Outputs] = []
+        for cells, start in zip(self._cells, starts, strict=True):
+            whole = sequence or len(layers) + 1 < self.num_layers
+            if layers:
+                x, times, last, gap, time = layers[-1].output, None, None, None, None
+            layers.append(self._layer(cells, x, times, lengths, start, last, gap, time, whole))
+        states = torch.cat([layer.hidden for layer in layers], 1)
+        lower = states[:, : -self.output_size]
+        return layers[-1].output, GRUDState(layers[-1].hidden, *layers[0][2:], lower)
+
+    def _layer(
+        self,
+        cells: list[tuple[str | None, ...]],
+        x: Tensor,
+        times: Tensor | None,
+        lengths: Tensor | None,
+        hidden: Tensor | None,
+        last: Tensor | None,
+        gap: Tensor | None,
+        time: Tensor | None,
+        sequence: bool,
+    ) -> Outputs:
+        if not self.bidirectional:
+            return self._cell(cells[0], x, times, lengths, hidden, last, gap, time, sequence)
+        halves = [(None, None) if t is None else t.tensor_split(2, 1) for t in (hidden, last, gap)]
+        first, second = zip(*halves, strict=True)
+        ahead = self._cell(cells[0], x, times, lengths, *first, time, sequence)
+        times = None if times is None else -_reversed(times, lengths).to(ahead.time.dtype)
+        back = self._cell(cells[1], _reversed(x, lengths), times, lengths, *second, None, sequence)
+        output = torch.cat([ahead.output, _reversed(back.output, lengths)], 2) if sequence else x
+        joined = [torch.cat(pair, 1) for pair in zip(ahead[1:4], back[1:4], strict=True)]
+        return Outputs(output, *joined, ahead.time)
+
+    def _cell(
+        self,
+        names: tuple[str | None, ...],
+        x: Tensor,
+        times: Tensor | None,
+        lengths: Tensor | None,
+        hidden: Tensor | None,
+        last: Tensor | None,
+        gap: Tensor | None,
+        time: Tensor | None,
+        sequence: bool,
+    ) -> Outputs:
+        weights: list[Any] = [None if name is None else getattr(self, name) for name in names]
+        inputs = Inputs(x, times, lengths, None, hidden, last, gap, time, *weights)
+        if self.training and self.dropout:
+            paths = 1 + (inputs.weight_mh is not None) + (inputs.weight_dh is not None)
+            width = paths * inputs.weight_ih.shape[1] + self.hidden_size
+            kept = torch.rand(x.shape[0], width, device=inputs.bias.device) >= self.dropout
+            inputs = inputs._replace(keep=kept.to(inputs.bias.dtype) / (1 - self.dropout))
+        return grud(inputs, self.variant == "forward", sequence)
+
+
+def _padded(
+    x: Any, times: Any, lengths: Any, mask: Any
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Brings the forms that the layer accepts to the one that the op takes."""
+    if isinstance(x, PackedSequence):
+        if lengths is not None:
+            raise ValueError("a PackedSequence carries its lengths; leave lengths out")
+        x, lengths = pad_packed_sequence(x, batch_first=True)
+        times, mask = (
+            pad_packed_sequence(t, batch_first=True)[0] if isinstance(t, PackedSequence) else t
+            for t in (times, mask)
+        )
+    for name, given in (("x", x), ("times", times), ("mask", mask)):
+        if not isinstance(given, Tensor) and (given is not None or name == "x"):
+            raise TypeError(f"{name} must be a tensor, not {type(given).__name__}")
+    if mask is not None:
+        if mask.shape != x.shape:
+            raise ValueError(f"mask must have x's shape {list(x.shape)}, not {list(mask.shape)}")
+        x = torch.where(mask.bool(), x, torch.nan)
+    if times is not None and times.dim() == 1:
+        times = times.expand(x.shape[0], -1)
+    if lengths is not None:
+        lengths = torch.as_tensor(lengths, device=x.device)
+    return x, times, lengths
+
+
+def _reversed(sequences: Tensor, lengths: Tensor | None) -> Tensor:
+    """Turns each row of [B,T,...] round within its length, leaving its padding in place."""
+    if lengths is None:
+        return sequences.flip(1)
+    batch, steps = sequences.shape[:2]
+    step = torch.arange(steps, device=sequences.device)
+    end = lengths.clamp(0, steps)[:, None]
+    source = torch.where(step < end, end - 1 - step, step)
+    source = source + steps * torch.arange(batch, device=sequences.device)[:, None]
+    return sequences.flatten(0, 1).index_select(0, source.flatten()).view(sequences.shape)
