@@ -1,0 +1,1 @@
+"""scikit-learn estimators, the one training loop and the one file format."""

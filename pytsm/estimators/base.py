@@ -1,0 +1,160 @@
+"""What all estimators share: options, seeding, devices, an all-or-nothing fit, and saving."""
+
+import copy
+import dataclasses
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Self, dataclass_transform
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator
+from sklearn.exceptions import NotFittedError
+from sklearn.utils import check_random_state
+from torch import Tensor, nn
+
+from pytsm.estimators import distributed, saving
+from pytsm.estimators.adam import Group
+from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, check_options
+from pytsm.estimators.seeding import seeded
+from pytsm.estimators.training import History, train
+
+
+def as_device(device: str | torch.device) -> torch.device:
+    """Checks that a device exists on this machine."""
+    try:
+        return torch.empty(0, device=device).device if device != "cuda" else _any_gpu()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        reason = str(error).splitlines()[0]
+        raise ValueError(f"device {device!r} cannot be used ({reason}); try 'cpu'") from None
+
+
+def _any_gpu() -> torch.device:
+    torch.cuda.init()
+    return torch.device("cuda")
+
+
+@dataclass_transform(kw_only_default=True, eq_default=False)
+class _Declared(BaseEstimator):
+    """Writes each subclass's keyword-only constructor from its annotated class attributes."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        if "__init__" not in vars(cls):
+            dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True)  # type: ignore[call-overload]
+        super().__init_subclass__(**options)
+        saving.storable(cls)
+
+
+class Estimator(_Declared):
+    """A subclass declares its options as class attributes, and defines two methods.
+
+    ``_fit(X, y, rng)`` sets the fitted attributes, whose names end in "_" and which ``save``
+    stores. ``_build()`` makes the untrained network from the options and those attributes alone;
+    ``_fit`` gets it through ``_start()``, and ``load`` fills it with the saved weights.
+    """
+
+    max_epochs: Count = 100
+    patience: Count | None = 5
+    batch_size: Count = 64
+    learning_rate: Positive = 1e-3
+    weight_decay: NonNegative = 0.0
+    validation_fraction: Fraction = 0.2
+    random_state: int | np.random.RandomState | None = None
+    device: str | torch.device = "cpu"
+    verbose: bool | None = None
+
+    def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
+        raise NotImplementedError
+
+    def _build(self) -> nn.Module:
+        raise NotImplementedError
+
+    def fit(self, X: Any, y: Any = None) -> Self:
+        """Learns from ``X`` afresh. If that fails or is interrupted, the model stays as it was."""
+        return self._fit_afresh(X, y)
+
+    def _fit_afresh(self, X: Any, y: Any, **more: Any) -> Self:
+        """Runs ``_fit(X, y, rng, **more)`` on an unfitted copy, and then becomes that copy."""
+        check_options(type(self), self.get_params(deep=False))
+        fresh = copy.copy(self)
+        for name in self._fitted():
+            delattr(fresh, name)
+        fresh._device = distributed.join(as_device(self.device))
+        try:
+            seed = int(check_random_state(self.random_state).randint(2**31))
+        except ValueError as error:
+            raise ValueError(f"random_state must be None or a whole number: {error}") from None
+        seed = distributed.gathered(seed)[0]
+        with torch.inference_mode(False), seeded(seed, fresh._device):
+            fresh._fit(X, y, np.random.default_rng(seed), **more)
+        fresh.options_ = self.get_params(deep=False)
+        self.__dict__ = fresh.__dict__
+        return self
+
+    def _start(self) -> Any:
+        """Builds ``network_`` on the device, and returns it."""
+        self.network_: Any = self._build().to(self._device, torch.float32)
+        return self.network_
+
+    def _train(
+        self,
+        network: nn.Module,
+        loss: Callable[[Any], Tensor],
+        batches: Callable[[], Sequence[Any]],
+        validate: Callable[[], float] | None = None,
+        **settings: Any,
+    ) -> History:
+        """:func:`train` with this estimator's options, unless ``settings`` overrides them."""
+        defaults: dict[str, Any] = {
+            "groups": [Group(network.parameters(), self.learning_rate, self.weight_decay)],
+            "max_epochs": self.max_epochs,
+            "patience": self.patience,
+            "verbose": self.verbose,
+        }
+        return train(network, loss, batches, validate, **defaults | settings)
+
+    def _fitted(self) -> dict[str, Any]:
+        return {k: v for k, v in vars(self).items() if k.endswith("_") and not k.startswith("_")}
+
+    def _check_fitted(self) -> None:
+        if not self._fitted():
+            raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
+
+    def to(self, device: str | torch.device) -> Self:
+        """Moves the model to a device, in place."""
+        self._device: torch.device = as_device(device)
+        self.device = device
+        if hasattr(self, "network_"):
+            self.network_.to(self._device)
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the fitted model to one file, which :func:`pytsm.load` reads."""
+        self._check_fitted()
+        saving.save(self, path)
+
+    def _state(self) -> dict[str, Any]:
+        """What ``save`` stores. Extend it, and ``_restore``, for values that it cannot take."""
+        fitted = self._fitted()
+        # The network was built from the options as they were then, whatever set_params did since.
+        fitted["options_"] = _portable(self.options_)
+        weights = fitted.pop("network_").state_dict()
+        options = _portable(self.get_params(deep=False))
+        return {"options": options, "fitted": fitted, "weights": dict(weights)}
+
+    def _restore(self, state: dict[str, Any]) -> None:
+        """Makes a new estimator into the one whose ``_state`` this was, on the CPU."""
+        vars(self).update(state["fitted"])
+        self.set_params(**self.options_).to("cpu")
+        with seeded(0, self._device):
+            self._start().eval().load_state_dict(state["weights"])
+        self.set_params(**state["options"]).to("cpu")
+
+
+def _portable(options: dict[str, Any]) -> dict[str, Any]:
+    """The options without those that mean nothing in another process."""
+    return {
+        name: value
+        for name, value in options.items()
+        if name != "device" and not isinstance(value, np.random.RandomState)
+    }

@@ -1,0 +1,205 @@
+"""Labels for binary, multi-class and multi-label tasks, and a classifier on any encoder."""
+
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import ClassifierMixin
+from torch import Tensor, nn
+from torch.nn import functional
+
+from pytsm.data import as_panel, match_labels, names
+from pytsm.data.sequences import Sequences
+from pytsm.estimators.base import Estimator
+from pytsm.estimators.batching import validation_splits
+from pytsm.estimators.encoders import Encoder
+from pytsm.estimators.inputs import Inputs
+from pytsm.estimators.options import Count, Fraction
+from pytsm.estimators.scaling import Scaling
+from pytsm.estimators.training import History
+
+
+def labels_for(X: Any, y: Any) -> np.ndarray:
+    """The labels of ``X``'s rows, [N] or [N, labels]. A pandas ``y`` is matched by id.
+
+    A bare array has no ids. Beside one, pandas labels are taken in order, as scikit-learn's
+    splitters leave them, unless their index could equally be meant to number the array's rows.
+    """
+    if y is None:
+        raise ValueError("y is required: give a label for each series")
+    if not isinstance(X, Sequences):
+        X = as_panel(X)
+        if isinstance(y, pd.Series | pd.DataFrame) and len(y) == len(X) and "id" not in y.keys():  # noqa: SIM118
+            rows = pd.RangeIndex(len(X))
+            if rows.isin(y.index).all() and not y.index.equals(rows):
+                raise ValueError(
+                    "X is an array without ids, and y's index is a shuffle of its row numbers. "
+                    "Pass y.to_numpy() to take y in order, or Panel.from_array(X) to match by id."
+                )
+            y = y.to_numpy()
+    labels = match_labels(X, y)
+    return labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
+
+
+class Classifier(ClassifierMixin, Estimator):
+    """A subclass's ``_fit`` calls ``_learn_labels``; it also defines ``predict_proba``."""
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
+        tags.input_tags.two_d_array = False
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def _learn_labels(self, X: Any, y: Any) -> Tensor:
+        """Sets ``classes_`` and ``multilabel_``. Returns int64 [N] places, or float [N, labels]."""
+        labels = labels_for(X, y)
+        self.multilabel_: bool = labels.ndim == 2
+        if self.multilabel_:
+            if not labels.shape[1] or not np.isin(labels, (0, 1)).all():
+                raise ValueError("y has several columns, so each must hold only 0 and 1")
+            self.classes_: np.ndarray = np.arange(labels.shape[1])
+            return torch.from_numpy(labels.astype(np.float32)).to(self._device)
+        if labels.dtype.kind == "f" and not np.all(
+            np.isfinite(labels) & (labels == labels.round())
+        ):
+            raise ValueError("y holds continuous numbers; a classifier needs classes")
+        self.classes_, places = np.unique(labels, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise ValueError(
+                f"y needs at least two classes, and has {names.preview(self.classes_) or 'none'}"
+            )
+        return torch.from_numpy(places).to(self._device)
+
+    def _splits(
+        self, groups: np.ndarray, targets: Tensor, rng: np.random.Generator, count: int = 1
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Training and validation rows, stratified by class or by each row's rarest label."""
+        strata = targets.cpu().numpy()
+        if self.multilabel_:
+            rarity = strata / np.maximum(strata.sum(0), 1)
+            strata = np.where(strata.any(1), rarity.argmax(1), -1)
+        return validation_splits(groups, self.validation_fraction, rng, strata, count)
+
+    def _loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The mean cross-entropy of ``logits`` [N, len(classes_)]."""
+        if self.multilabel_:
+            return functional.binary_cross_entropy_with_logits(logits, targets)
+        return functional.cross_entropy(logits, targets)
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid() if self.multilabel_ else logits.softmax(-1)
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """[N, classes] in the order of ``classes_``, or [N, labels] for a multi-label model."""
+        raise NotImplementedError
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The likeliest class of each row, or 0 and 1 for each label."""
+        probabilities = self.predict_proba(X)
+        if self.multilabel_:
+            return (probabilities > 0.5).astype(np.int64)
+        return self.classes_[probabilities.argmax(1)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The accuracy, with a pandas ``y`` matched by id."""
+        return float(super().score(X, labels_for(X, y), sample_weight))
+
+
+class EncoderClassifier(Classifier):
+    """An ensemble of encoders with a linear head each. A subclass defines ``_encoder``.
+
+    ``network_[i]`` is member i: its ``encoder``, ``dropout`` and ``head``.
+    """
+
+    n_members: Count = 1
+    head_dropout: Fraction = 0.0
+
+    def _encoder(self) -> Encoder:
+        raise NotImplementedError
+
+    def _learn_inputs(self, X: Any) -> None:
+        """Sets ``scaling_``, and whatever else ``_inputs`` and ``_encoder`` need."""
+        self.scaling_: Scaling = Scaling.fit(as_panel(X))
+
+    def _inputs(self, X: Any) -> Inputs:
+        return self.scaling_.apply(X, self._device)
+
+    def _settings(self) -> dict[str, Any]:
+        """More arguments for the training loop."""
+        return {}
+
+    def _build(self) -> nn.Module:
+        members = nn.ModuleList(nn.Sequential() for _ in range(self.n_members))
+        for member in members:
+            member.encoder = encoder = self._encoder()
+            member.dropout = nn.Dropout(self.head_dropout)
+            member.head = nn.Linear(encoder.width, len(self.classes_))
+        return members
+
+    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
+        """Learns from ``X`` afresh. If that fails or is interrupted, the model stays as it was.
+
+        Validation never shares a series with training. ``groups`` widens that to whatever several
+        series have in common, such as the patient of several stays; it is matched as ``y`` is.
+        """
+        return self._fit_afresh(X, y, groups=groups)
+
+    def _fit(self, X: Any, y: Any, rng: np.random.Generator, groups: Any = None) -> None:
+        self._learn_inputs(X)
+        targets = self._learn_labels(X, y)
+        inputs = self._inputs(X)
+        try:
+            groups = inputs.data.groups if groups is None else labels_for(X, groups)
+        except ValueError as error:
+            raise ValueError(f"groups is matched as y is, and {error}") from None
+        splits = self._splits(groups, targets, rng, self.n_members)
+        self.history_: list[History] = []
+        for member, (training, validation) in zip(self._start(), splits, strict=True):
+            self.history_.append(
+                self._fit_member(member, inputs, targets, training, validation, rng)
+            )
+        self.network_.eval()
+
+    def _fit_member(
+        self,
+        member: Any,
+        inputs: Inputs,
+        targets: Tensor,
+        training: np.ndarray,
+        validation: np.ndarray,
+        rng: np.random.Generator,
+    ) -> History:
+        with torch.no_grad():  # start from the base rates
+            if self.multilabel_:
+                member.head.bias.copy_(targets.mean(0).logit(1e-4))
+            else:
+                member.head.bias.copy_((targets.bincount() / len(targets)).log())
+
+        def loss(rows: np.ndarray) -> Tensor:
+            return self._loss(member(inputs.batch(rows)), targets[torch.from_numpy(rows)])
+
+        def validate() -> float:
+            logits = inputs.map(member, validation, member.encoder.width)
+            return float(self._loss(logits, targets[validation]))
+
+        number = f" {len(self.history_) + 1} of {self.n_members}" if self.n_members > 1 else ""
+        return self._train(
+            member,
+            loss,
+            lambda: inputs.shuffled(training, self.batch_size, rng),
+            validate if len(validation) else None,
+            description=f"Training{number}",
+            **self._settings(),
+        )
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """[N, classes] in the order of ``classes_``, or [N, labels] for a multi-label model."""
+        self._check_fitted()
+
+        def vote(batch: Any) -> Tensor:
+            logits = torch.stack([member(batch) for member in self.network_])
+            return self._probabilities(logits.cpu().double()).mean(0)
+
+        return self._inputs(X).map(vote, width=self.network_[0].encoder.width).numpy()

@@ -1,0 +1,62 @@
+"""Scaled series as batches of tensors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pytsm.estimators.batching import shuffled_batches, sorted_batches
+
+# What Panel.batch or Visits.batch gives, with tensors for its arrays: `times` (float64 [B, T], in
+# units of time_scale), `lengths`, `static` (no NaN), and `x` or else `codes` and `offsets`.
+Batch = Any
+
+_PREDICTION_ROWS = 1024
+_PREDICTION_CELLS = 1 << 21  # keeps a batch's values within the cache
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """What ``Scaling.apply`` returns."""
+
+    data: Any  # a Panel of scaled values, or Visits
+    static: np.ndarray  # float32 [rows, Scaling.static_size]
+    time_scale: float
+    device: torch.device
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        arrays = self.data.batch(rows)
+        arrays = arrays._replace(times=arrays.times / self.time_scale, static=self.static[rows])
+        return arrays._make(torch.from_numpy(array).to(self.device) for array in arrays)
+
+    def shuffled(self, rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """One epoch's batches of ``rows``, each of rows of like length."""
+        return shuffled_batches(rows, size, rng, self.data.lengths)
+
+    def map(
+        self, function: Callable[[Batch], Tensor], rows: np.ndarray | None = None, width: int = 0
+    ) -> Tensor:
+        """``function(batch)``, [B, ...], for all rows or for ``rows`` in order, without gradients.
+
+        ``width`` is about how many numbers the function holds for each step, which bounds a batch.
+        """
+        rows = np.arange(len(self)) if rows is None else rows
+        steps = _PREDICTION_CELLS // max(width, len(getattr(self.data, "variables", ())), 32)
+        batches = sorted_batches(
+            np.arange(len(rows)), self.data.lengths[rows], _PREDICTION_ROWS, steps
+        )
+        result = None
+        with torch.no_grad():
+            for places in batches or [np.arange(0)]:
+                part = function(self.batch(rows[places]))
+                if result is None:
+                    result = part.new_empty(len(rows), *part.shape[1:])
+                result[places] = part
+        assert result is not None
+        return result

@@ -1,0 +1,60 @@
+"""Types for constructor options, and the check that reads them."""
+
+import math
+import types
+import typing
+from collections.abc import Callable
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What an option must be, in words that follow "must be", and the test for it."""
+
+    text: str
+    holds: Callable[[Any], bool]
+
+
+def whole(value: object) -> bool:
+    return isinstance(value, Integral) and not isinstance(value, bool)
+
+
+def number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+Count = Annotated[int, Rule("a whole number from 1", lambda v: whole(v) and v >= 1)]
+Whole = Annotated[int, Rule("a whole number from 0", lambda v: whole(v) and v >= 0)]
+Positive = Annotated[float, Rule("a number above 0", lambda v: number(v) and v > 0)]
+NonNegative = Annotated[float, Rule("a number from 0", lambda v: number(v) and v >= 0)]
+Fraction = Annotated[float, Rule("at least 0 and below 1", lambda v: number(v) and 0 <= v < 1)]
+
+
+def rule_for(kind: Any) -> Rule:
+    """The rule behind an annotation. Types other than those named here accept anything."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin is Annotated:
+        return arguments[1]
+    if origin is Literal:
+        text = f"one of {', '.join(map(repr, arguments))}"
+        return Rule(text, lambda v: np.isscalar(v) and v in arguments)
+    if origin in (typing.Union, types.UnionType):
+        rules = [rule_for(argument) for argument in arguments]
+        return Rule(" or ".join(r.text for r in rules), lambda v: any(r.holds(v) for r in rules))
+    if kind is bool:
+        return Rule("True or False", lambda v: isinstance(v, bool | np.bool_))
+    if kind is type(None):
+        return Rule("None", lambda v: v is None)
+    return Rule("anything", lambda v: True)
+
+
+def check_options(owner: type, options: dict[str, Any]) -> None:
+    hints = typing.get_type_hints(owner, include_extras=True)
+    for name, value in options.items():
+        rule = rule_for(hints.get(name))
+        if not rule.holds(value):
+            raise ValueError(f"{name} must be {rule.text}, not {value!r}")

@@ -1,0 +1,164 @@
+"""Scaling that is fitted on training data: values, static features and the unit of time."""
+
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from pytsm.data import Panel, as_panel, names
+from pytsm.data.sequences import Sequences
+from pytsm.estimators import distributed
+from pytsm.estimators.inputs import Inputs
+from pytsm.estimators.saving import fingerprint, storable
+
+_SAMPLE_STEPS = 2_000_000  # quantiles are taken over at most this many steps
+_MAX_DURATION = 50  # in units of time_scale; longer gaps would saturate a fresh network's decays
+_LIMIT = 1e6  # in spreads
+
+
+@storable
+@dataclass(frozen=True)
+class RobustScaler:
+    """``asinh((x - center) / spread)``: linear for usual values, logarithmic for wild ones.
+
+    The center is the median. The spread comes from the 10% and 90% quantiles, or from the standard
+    deviation where they coincide. A column without training values has the center NaN, so that a
+    network never sees what it has not learned.
+    """
+
+    center: np.ndarray  # float32 [columns]
+    spread: np.ndarray
+
+    @classmethod
+    def fit(cls, columns: Sequence[np.ndarray]) -> Self:
+        """From each column's observed values."""
+        center = np.full(len(columns), np.nan, np.float32)
+        spread = np.ones(len(columns), np.float32)
+        for place, values in enumerate(columns):
+            if len(values):
+                values = np.sort(values)
+                low, middle, high = (float(values[int(q * len(values))]) for q in (0.1, 0.5, 0.9))
+                width = (high - low) / 2.563 or values.std(dtype=float)  # 1 for a unit normal
+                center[place], spread[place] = middle, np.float32(width) or abs(middle) or 1.0
+        return cls(center, spread)
+
+    def transform(self, values: np.ndarray, columns: Any = slice(None)) -> np.ndarray:
+        """Scales ``values`` [..., columns], or values whose columns are listed. NaN stays NaN."""
+        with np.errstate(over="ignore"):
+            scaled = values - self.center[columns]
+            scaled /= self.spread[columns]
+        return np.arcsinh(np.clip(scaled, -_LIMIT, _LIMIT, out=scaled), out=scaled)
+
+    def inverse(self, scaled: np.ndarray, columns: Any = slice(None)) -> np.ndarray:
+        return np.sinh(scaled) * self.spread[columns] + self.center[columns]
+
+
+@storable
+@dataclass(frozen=True)
+class Scaling:
+    """What a model remembers of its training data's columns and clock."""
+
+    variables: tuple[str, ...]  # empty for Visits
+    values: RobustScaler
+    static_names: tuple[str, ...]
+    static: RobustScaler
+    static_gappy: np.ndarray  # bool [static]: unknown for some training series
+    has_datetimes: bool
+    time_scale: float  # one unit of a batch's times, in the data's unit (seconds for datetimes)
+    duration: float  # of a typical row, in units of time_scale
+
+    @classmethod
+    def fit(cls, data: Sequences, time_scale: float | None = None) -> Self:
+        """From a Panel or Visits. By default the unit of time is about one step."""
+        if not data.lengths.any():
+            raise ValueError("X has no steps to learn from")
+        variables, observed = (), []
+        if isinstance(data, Panel):
+            variables, observed = data.variables, data.observed(_SAMPLE_STEPS)
+        static = data.static[np.unique(data.groups, return_index=True)[1]]
+        step, duration = _typical_times(data)
+        time_scale = time_scale or max(step, duration / _MAX_DURATION)
+        scaling = cls(
+            variables=variables,
+            values=RobustScaler.fit(observed),
+            static_names=data.static_names,
+            static=RobustScaler.fit([column[~np.isnan(column)] for column in static.T]),
+            static_gappy=np.isnan(static).any(axis=0),
+            has_datetimes=data.has_datetimes,
+            time_scale=float(time_scale),
+            duration=duration / time_scale,
+        )
+        if distributed.world_size() > 1:
+            distributed.require_same((len(data), fingerprint(scaling)))
+        return scaling
+
+    @property
+    def static_size(self) -> int:
+        """The width of a batch's ``static``: the features, then flags for unknown ones."""
+        return len(self.static_names) + int(self.static_gappy.sum())
+
+    def match(self, X: Any) -> Any:
+        """``X`` with the training data's variables and static features, unscaled."""
+        data = X
+        if self.variables:
+            if isinstance(X, Panel):
+                _check_variables(X.variables, self.variables)
+            data = as_panel(X, self.variables)
+        if data.has_datetimes != self.has_datetimes and data.lengths.any():
+            fitted, given = ("datetimes", "numbers")[:: 1 if self.has_datetimes else -1]
+            raise ValueError(
+                f"the model was fitted on times that are {fitted}, and those of X are {given}; "
+                f"pass a Panel whose times are {fitted}"
+            )
+        wanted, present = (
+            list(dict.fromkeys(name.partition("=")[0] for name in side.static_names))
+            for side in (self, data)
+        )
+        absent = np.array(wanted, object)[names.positions(wanted, present) < 0]
+        if len(absent):
+            raise ValueError(
+                f"X lacks the static features {names.preview(absent)}, which the model was fitted "
+                "on; add them, with NaN where they are unknown"
+            )
+        return data.select_static(self.static_names)
+
+    def apply(self, X: Any, device: torch.device) -> Inputs:
+        """``X`` matched by name and scaled, ready to be cut into batches."""
+        data = self.match(X)
+        static = self.static.transform(data.static)
+        static = np.hstack([np.nan_to_num(static), np.isnan(data.static)[:, self.static_gappy]])
+        if self.variables:
+            data = data.map_values(self.values.transform)
+        return Inputs(data, static, self.time_scale, device)
+
+
+def _typical_times(data: Sequences) -> tuple[float, float]:
+    """The medians over rows of the mean step and of the duration."""
+    rows = np.flatnonzero(data.lengths > 1)
+    durations = data.ends[rows] - data.starts[rows]
+    durations = durations / (np.timedelta64(1, "s") if data.has_datetimes else 1.0)
+    moving = durations > 0
+    if not moving.any():
+        return 1.0, 1.0
+    steps = durations / (data.lengths[rows] - 1)
+    return float(np.median(steps[moving])), float(np.median(durations[moving]))
+
+
+def _check_variables(given: tuple[str, ...], fitted: tuple[str, ...]) -> None:
+    """An absent variable counts as never measured, unless it looks like a mistake."""
+    if given == fitted:
+        return
+    if all(side == tuple(f"x{i}" for i in range(len(side))) for side in (given, fitted)):
+        raise ValueError(f"X has {len(given)} variables, and the model was fitted on {len(fitted)}")
+    places = names.positions(fitted, given)
+    absent = np.array(fitted, object)[places < 0]
+    unknown = np.delete(np.array(given, object), places[places >= 0])
+    if len(unknown) and 0 < len(absent) < len(fitted):
+        warnings.warn(
+            f"X lacks the variables {names.preview(absent)}, which count as never measured, and "
+            f"has {names.preview(unknown)}, which the model ignores; rename any that are the same",
+            stacklevel=2,
+        )
