@@ -115,6 +115,26 @@ class SparseCells:
 Cells = DenseCells | SparseCells
 
 
+def merge_repeats(
+    places: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int, how: str = "mean"
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Distinct cells, sorted by step and column. A repeated one takes its mean or last value."""
+    keys = places * width + columns
+    if np.all(keys[1:] > keys[:-1]):
+        return places, columns, values
+    order = np.argsort(keys, kind="stable" if how == "last" else None)
+    firsts = np.flatnonzero(run_starts(keys[order]))
+    values = values[order]
+    if len(firsts) < len(keys):
+        counts = np.diff(firsts, append=len(keys))
+        if how == "last":
+            values = values[firsts + counts - 1]
+        else:
+            values = np.add.reduceat(values, firsts, dtype=float) / counts
+        order = order[firsts]
+    return places[order], columns[order], values
+
+
 def from_observed(
     places: np.ndarray, columns: np.ndarray, values: np.ndarray, steps: int, width: int
 ) -> Cells:

@@ -12,6 +12,7 @@ from pytsm.data.cells import (
     CellFunction,
     DenseCells,
     from_observed,
+    merge_repeats,
     offsets_of,
     ranges,
     run_starts,
@@ -232,19 +233,11 @@ class Panel(Sequences):
 
         places, columns, values = self._cells.observed(self._steps())
         width = len(self.variables)
-        keys = targets[places] * width + columns
-        order = np.argsort(keys, kind="stable")
-        keys, values = keys[order], values[order]
-        firsts = np.flatnonzero(run_starts(keys))
-        counts = np.diff(firsts, append=len(keys))
-        if how == "last":
-            values = values[firsts + counts - 1]
-        else:
-            values = np.add.reduceat(values, firsts, dtype=float) / counts
+        merged = merge_repeats(targets[places], columns, values, width, how)
         return replace(
             self,
             _times=times.view(self._times.dtype) if self.has_datetimes else times,
-            _cells=from_observed(*np.divmod(keys[firsts], width), values, len(times), width),
+            _cells=from_observed(*merged, len(times), width),
             _firsts=offsets_of(lengths)[:-1],
             lengths=lengths,
         )
