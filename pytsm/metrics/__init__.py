@@ -1,0 +1,10 @@
+"""Scores that scikit-learn lacks."""
+
+from pytsm.metrics.retrieval import (
+    mean_average_precision,
+    precision_at_k,
+    recall_at_k,
+    retrieval_scores,
+)
+
+__all__ = ["mean_average_precision", "precision_at_k", "recall_at_k", "retrieval_scores"]
