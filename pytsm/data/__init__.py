@@ -2,6 +2,22 @@
 
 from pytsm.data.labels import match_labels
 from pytsm.data.panel import Batch, Panel, as_panel
+from pytsm.data.reading.frames import read_labels, read_table
+from pytsm.data.reading.readers import read_panel, read_visits
+from pytsm.data.reading.stream import PanelStream, stream_panels
 from pytsm.data.visits import VisitBatch, Visits
 
-__all__ = ["Batch", "Panel", "VisitBatch", "Visits", "as_panel", "match_labels"]
+__all__ = [
+    "Batch",
+    "Panel",
+    "PanelStream",
+    "VisitBatch",
+    "Visits",
+    "as_panel",
+    "match_labels",
+    "read_labels",
+    "read_panel",
+    "read_table",
+    "read_visits",
+    "stream_panels",
+]

@@ -112,7 +112,11 @@ class Assembly:
         self._observed += values.size
 
     def finish(
-        self, series_count: int, columns: np.ndarray, time_type: np.dtype, sparse: bool = False
+        self,
+        series_count: int,
+        columns: np.ndarray,
+        time_type: np.dtype | None,
+        sparse: bool = False,
     ) -> tuple[np.ndarray, Cells, np.ndarray]:
         """Times, cells and each series' length. ``columns`` gives each column's final place."""
         blocks, width = self._blocks(), len(columns)

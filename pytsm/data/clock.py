@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 Duration = str | datetime.timedelta | np.timedelta64
 NANOSECONDS = 1e9  # in a second
@@ -23,7 +24,7 @@ def as_times(times: Any) -> tuple[np.ndarray, str | None]:
     """An array of one of the four kinds, and its time zone. Zoned times come back in UTC."""
     zone = None
     if getattr(getattr(times, "dtype", None), "tz", None) is not None:
-        zone = str(times.dtype.tz)
+        zone = pa.timestamp("ns", times.dtype.tz).tz
         times = pd.DatetimeIndex(times).tz_convert(None)
     times = np.asarray(times)
     if times.dtype.kind in "iu":
@@ -32,12 +33,17 @@ def as_times(times: Any) -> tuple[np.ndarray, str | None]:
         return times.astype(np.float64), None
     if not is_clock(times):
         raise TypeError(f"times must be numbers or datetime64, not {times.dtype}")
-    fine = times.astype(f"{times.dtype.kind}8[ns]")
-    if np.can_cast(times.dtype, fine.dtype) and np.any(
-        ticks(fine.astype(times.dtype)) != ticks(times)
-    ):
+    if out_of_range(times).any():
         raise ValueError("times must lie between the years 1678 and 2261")
-    return fine, zone
+    return times.astype(f"{times.dtype.kind}8[ns]"), zone
+
+
+def out_of_range(times: np.ndarray) -> np.ndarray:
+    """Which datetimes or durations nanoseconds cannot hold."""
+    if np.datetime_data(times.dtype)[0] == "ns":
+        return np.zeros(times.shape, bool)
+    seconds = times.astype(f"{times.dtype.kind}8[s]").view(np.int64)
+    return (np.abs(seconds) > np.iinfo(np.int64).max // 10**9) & ~np.isnat(times)
 
 
 def with_zone(times: np.ndarray, zone: str | None) -> Any:

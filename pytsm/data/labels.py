@@ -13,15 +13,15 @@ def match_labels(data: Sequences, y: Any) -> np.ndarray:
     """The labels of ``data``'s rows, [N] or [N, labels]. Windows take their series' label.
 
     A plain ``y`` is positional. A pandas Series is matched by its index. A table is matched by
-    its column ``id`` or else its index, and its other columns are the labels.
+    its column of ids or else its index, and its other columns are the labels.
     """
     if hasattr(y, "to_pandas"):  # Polars and Arrow: a lone column has no ids, so it is plain
         y = y.to_pandas()
         y = y.to_numpy() if y.ndim == 1 else y
     if isinstance(y, pd.DataFrame):
-        y = _indexed_by_id(y)
+        y = _indexed_by_id(y, data.ids)
     if isinstance(y, pd.Series | pd.DataFrame):
-        labels = y.iloc[find_ids(data.ids, y.index, "y")].to_numpy()
+        labels = _by_id(y, data.ids)
     else:
         labels = arrays.to_numpy(y)
         if labels.ndim not in (1, 2) or len(labels) != len(data):
@@ -39,16 +39,68 @@ def match_labels(data: Sequences, y: Any) -> np.ndarray:
     return np.array(labels.tolist()) if labels.dtype == object else labels
 
 
-def _indexed_by_id(table: pd.DataFrame) -> pd.Series | pd.DataFrame:
-    (place,) = names.positions(["id"], list(map(str, table.columns)))
-    if place >= 0:
-        table = table.set_index(table.columns[place])
+def _indexed_by_id(table: pd.DataFrame, ids: np.ndarray) -> pd.Series | pd.DataFrame:
+    places = [place for place, name in enumerate(table.columns) if names.fold(name) == "id"]
+    if not places and table.index.name is None and table.shape[1] > 1:
+        wanted = _spelled(pd.unique(ids))
+        places = [
+            place
+            for place, (_, column) in enumerate(table.items())
+            if column.is_unique
+            and not column.isin([0, 1]).all()
+            and wanted.isin(_spelled(column)).any()
+        ]
+    if len(places) > 1:
+        raise ValueError(
+            f"y's columns {names.preview(table.columns[places])} could each hold the ids; "
+            "pass y.set_index(...)"
+        )
+    if places:
+        table = table.set_index(table.columns[places[0]])
     return table.iloc[:, 0] if table.shape[1] == 1 else table
 
 
+def _by_id(y: pd.Series | pd.DataFrame, ids: np.ndarray) -> np.ndarray:
+    if np.array_equal(y.index, ids):  # so windows of one series can differ
+        return y.to_numpy()
+    if isinstance(y.index, pd.RangeIndex) and len(y) == len(ids) > len(pd.unique(ids)):
+        raise ValueError(
+            "y has a label for each row, but a pandas y is matched by id and windows share theirs; "
+            "pass y.to_numpy() to match by position"
+        )
+    if not y.index.is_unique:
+        y = y[~pd.DataFrame(np.column_stack([y.index, y.to_numpy(object)])).duplicated().to_numpy()]
+        clashing = y.index[y.index.duplicated()]
+        if len(clashing):
+            raise ValueError(
+                f"y gives the id {names.preview(clashing[:1])} different labels; keep one"
+            )
+    return y.to_numpy()[find_ids(ids, y.index, "y")]
+
+
+def _spelled(ids: Any) -> pd.Index:
+    """Ids as text, since 12, 12.0 and "12" name one series and "012" another."""
+    index = pd.Index(ids)
+    if index.dtype.kind == "f" and np.all(index % 1 == 0):
+        index = index.astype(np.int64)
+    return pd.Index([str(id).strip() for id in index], dtype=object)
+
+
 def find_ids(ids: np.ndarray, index: pd.Index, argument: str) -> np.ndarray:
-    """Where each id stands in ``index``."""
+    """Where each id stands in ``index``, which must hold them all."""
+    if ids.dtype.kind != "i" or index.dtype.kind != "i":
+        ids, index = _spelled(ids).to_numpy(), _spelled(index)
+    if not index.is_unique:
+        raise ValueError(
+            f"{argument} repeats the id {names.preview(index[index.duplicated()][:1])}"
+        )
     places = index.get_indexer(ids)
-    if np.any(places < 0):
-        raise ValueError(f"{argument} has nothing for the id {names.preview(ids[places < 0])}")
+    absent = pd.unique(ids[places < 0])
+    if len(absent):
+        stripped = str(absent[0]).lstrip("0") in index
+        raise ValueError(
+            f"{argument} has nothing for the id {names.preview(absent)}; it is matched by id, "
+            f"and its own look like {names.preview(index[:3])}"
+            + (". Read them as text to keep their leading zeros" if stripped else "")
+        )
     return places

@@ -17,7 +17,7 @@ from pytsm.data.cells import (
     ranges,
     run_starts,
 )
-from pytsm.data.sequences import Sequences
+from pytsm.data.sequences import Sequences, new_numbering
 
 MAX_GRID_STEPS = 100_000_000
 
@@ -84,6 +84,7 @@ class Panel(Sequences):
             lengths,
             variables=_column_names(variables, width, "variables", "x"),
             timezone=zone,
+            numbering=new_numbering(ids, count),
         )
         if static is None:
             return panel

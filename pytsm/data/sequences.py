@@ -1,6 +1,7 @@
 """What Panel and Visits share: rows that are views of one long run of timed steps."""
 
 import operator
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -29,17 +30,19 @@ class Sequences:
 
     static_names: tuple[str, ...] = ()
     timezone: str | None = None
+    # Where no ids were given and series are just numbered: a tag of that numbering, and its size.
+    numbering: tuple[str, int] | None = None
 
     @classmethod
     def _of_series(
         cls, times: np.ndarray, cells: Cells, ids: np.ndarray, lengths: np.ndarray, **fields: Any
     ) -> Self:
         """One row for each series, stored one after another."""
+        fields.setdefault("_static", np.empty((len(ids), 0), np.float32))
         return cls(
             _times=times,
             _cells=cells,
             _ids=ids,
-            _static=np.empty((len(ids), 0), np.float32),
             _firsts=offsets_of(lengths)[:-1],
             lengths=lengths,
             groups=np.arange(len(ids)),
@@ -227,6 +230,10 @@ class Sequences:
         else:
             times = np.zeros(steps.shape)
         return steps, places > last, times, lengths
+
+
+def new_numbering(ids: object, count: int) -> tuple[str, int] | None:
+    return (uuid.uuid4().hex, count) if ids is None else None
 
 
 def window_shape(size: Any, stride: Any, times: np.ndarray) -> tuple[int, int, bool]:

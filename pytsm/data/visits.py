@@ -9,7 +9,7 @@ import pandas as pd
 
 from pytsm.data import arrays, clock, names
 from pytsm.data.cells import SparseCells, offsets_of
-from pytsm.data.sequences import Sequences
+from pytsm.data.sequences import Sequences, new_numbering
 
 
 class VisitBatch(NamedTuple):
@@ -49,8 +49,10 @@ class Visits(Sequences):
         offsets = offsets_of(np.array([len(visit) for visit in sets], np.int64))
         ones = np.ones(len(columns), np.float32)
         cells = SparseCells(offsets, columns.astype(np.int32), ones, len(codes))
-        ids = arrays.as_ids(ids, len(lengths))
-        return cls._of_series(times, cells, ids, lengths, codes=tuple(codes), timezone=zone)
+        numbering, ids = new_numbering(ids, len(lengths)), arrays.as_ids(ids, len(lengths))
+        return cls._of_series(
+            times, cells, ids, lengths, codes=tuple(codes), timezone=zone, numbering=numbering
+        )
 
     def __repr__(self) -> str:
         return (

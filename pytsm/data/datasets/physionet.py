@@ -5,7 +5,6 @@ import os
 import tarfile
 import zipfile
 import zlib
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -120,8 +119,9 @@ def _parse(stays: dict[str, bytes]) -> Panel:
     assembly = Assembly()
     assembly.add_cells(series, hours, columns * measured, np.where(measured, values, np.nan))
     times, cells, lengths = assembly.finish(len(ids), np.arange(len(VARIABLES)), hours.dtype)
-    panel = Panel._of_series(times, cells, ids, lengths, variables=VARIABLES)
-    return replace(panel, _static=static, static_names=STATIC)
+    return Panel._of_series(
+        times, cells, ids, lengths, variables=VARIABLES, _static=static, static_names=STATIC
+    )
 
 
 def _hours(text: str) -> float:

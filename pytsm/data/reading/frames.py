@@ -1,0 +1,106 @@
+"""read_table and read_labels: plain tables, read with the same care as series."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from pytsm.data import names
+from pytsm.data.reading.cursor import Cursor, Verdict
+from pytsm.data.reading.ids import id_array, is_typed_text
+from pytsm.data.reading.sources import open_tables
+from pytsm.data.reading.text import ABSENT, Format, matches, plain
+
+
+def read_table(
+    source: Any, columns: Sequence[str] | None = None, *, text: Sequence[str] = (), **format: Any
+) -> pd.DataFrame:
+    """A data frame of the source's ``columns``, by default all that have a name.
+
+    A text file's column becomes float64, or Int64 if its numbers are written as whole ones, or
+    text if it holds words, has leading zeros or is listed in ``text``. Typed columns keep their
+    type. ``source`` and ``format`` are those of ``read_panel``.
+    """
+    return _read(source, None, columns, names.distinct(text, "text"), Format(**format))
+
+
+def read_labels(
+    source: Any, id: str = "id", label: str | Sequence[str] | None = None, **format: Any
+) -> pd.Series | pd.DataFrame:
+    """The column or columns ``label`` (by default all others), indexed by id for any ``fit``."""
+    table = _read(source, id, label, (), Format(**format)).dropna(how="all")
+    repeats = table.reset_index(allow_duplicates=True).duplicated().to_numpy()
+    return table[~repeats].iloc[:, 0] if table.shape[1] == 1 else table[~repeats]
+
+
+def _read(
+    source: Any, id: str | None, columns: Any, text: Sequence[str], format: Format
+) -> pd.DataFrame:
+    keys = [] if id is None else [id]
+    wanted = () if columns is None else names.distinct(columns, "columns")
+    tables = open_tables(source, [*keys, *wanted], format.encoding)
+    first = tables[0]
+    if columns is None:
+        taken = [first.header[place].strip() for place in first.find(keys)]
+        wanted = tuple(name for name in first.named_columns() if name not in taken)
+    if not wanted:
+        raise ValueError(f"{first.name} has no column of values to read")
+    as_text = first.find(text)
+    parts = [_Column(n, at in as_text) for n, at in zip(wanted, first.find(wanted), strict=True)]
+    ids, text_ids, filled = [], False, []
+    for table in tables:
+        words = [part.name for part in parts if part.as_text]
+        values = [part.name for part in parts if not part.as_text]
+        for cursor in Cursor(table, format, [*keys, *words], values):
+            for part in parts:
+                part.add(cursor)
+            if id is not None:
+                spelled, places = cursor.keys(id, ABSENT)
+                ids.append(np.array(spelled, object)[places])
+                text_ids |= is_typed_text(table, cursor[id])
+                filled.append(pd.notna(ids[-1]))
+    if not parts[0].batches:
+        raise ValueError(f"{first.name} has no rows of data")
+    frame = pd.DataFrame({part.name: part.finish() for part in parts})
+    if id is None:
+        return frame.dropna(how="all").reset_index(drop=True) if first.separator else frame
+    known = np.concatenate(filled)
+    index = pd.Index(id_array(np.concatenate(ids)[known].tolist(), text_ids), name="id")
+    return frame[known].set_axis(index)
+
+
+class _Column:
+    def __init__(self, name: str, as_text: bool) -> None:
+        self.name, self.as_text = name, as_text
+        self.batches: list[Any] = []
+        self._verdict = Verdict(name, "text")
+        self._typed, self._whole, self._padded = False, True, False
+
+    def add(self, cursor: Cursor) -> None:
+        cells = cursor[self.name]
+        typed = not (cursor.table.separator or self.as_text or is_typed_text(cursor.table, cells))
+        if self.batches and typed != self._typed:
+            raise cursor.error(0, self.name, "the sources differ in this column's type")
+        self._typed = typed
+        if typed:
+            kinds = {pa.int64(): pd.Int64Dtype()}
+            cells = plain(cells)
+            cells = cells.cast(pa.int64()) if pa.types.is_integer(cells.type) else cells
+            self.batches.append(cells.to_pandas(types_mapper=kinds.get))
+            return
+        mixed = cursor.mixed(self.name, self.as_text)
+        self._verdict.note(mixed)
+        numerals = mixed.texts.filter(mixed.numbers == mixed.numbers)
+        self._padded = self._padded or matches(numerals, r"0\d+").any()
+        self._whole = self._whole and matches(numerals, r"[-+]?\d{1,15}|(?i:true|false)").all()
+        self.batches.append(mixed)
+
+    def finish(self) -> Any:
+        if self._typed:
+            return pd.concat(self.batches, ignore_index=True)
+        if self.as_text or self._padded or self._verdict.is_text():
+            return pa.chunked_array([b.texts.take(b.places) for b in self.batches]).to_pandas()
+        numbers = np.concatenate([batch.numbers[batch.places] for batch in self.batches])
+        return pd.array(numbers, "Int64") if self._whole else numbers
