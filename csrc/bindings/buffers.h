@@ -71,6 +71,12 @@ class Buffers {
   // Interned and never freed: a small call cannot afford to build these strings each time.
   static py::handle intern(const char* text) { return PyUnicode_InternFromString(text); }
 
+  static py::object call(py::handle object, py::handle method) {
+    PyObject* const result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
+    if (!result) throw py::error_already_set();
+    return py::reinterpret_steal<py::object>(result);
+  }
+
   template <class T>
   T* pointer(py::handle buffer, const char* name, int64_t count) const {
     using Element = std::remove_const_t<T>;
@@ -98,10 +104,10 @@ class Buffers {
                             is_contiguous = intern("is_contiguous"), is_cpu = intern("is_cpu"),
                             is_cuda = intern("is_cuda"), numel = intern("numel"),
                             data_ptr = intern("data_ptr");
-    require(torch_dtype.is(py::getattr(buffer, dtype)), buffer.attr(is_contiguous)().cast<bool>(),
+    require(torch_dtype.is(py::getattr(buffer, dtype)), call(buffer, is_contiguous).ptr() == Py_True,
             buffer.attr(device_ == Device::kCpu ? is_cpu : is_cuda).cast<bool>(),
-            buffer.attr(numel)().cast<int64_t>());
-    return reinterpret_cast<T*>(buffer.attr(data_ptr)().cast<uintptr_t>());
+            call(buffer, numel).cast<int64_t>());
+    return reinterpret_cast<T*>(call(buffer, data_ptr).cast<uintptr_t>());
   }
 
   // Whoever holds a tensor has imported torch. A real import here could release the GIL inside a

@@ -9,8 +9,8 @@ namespace {
 
 using namespace simd;
 
-template <int kRows, int kVectors>
-void tile(const Left& left, const Right& right, const Result& result, int64_t depth, Into into) {
+template <Into kInto, int kRows, int kVectors>
+[[gnu::always_inline]] inline void tile(Left left, Right right, Result result, int64_t depth) {
   Floats sums[kRows][kVectors] = {};
   const float* a = left.data;
   const float* b = right.data;
@@ -29,23 +29,34 @@ void tile(const Left& left, const Right& right, const Result& result, int64_t de
       for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * column[v];
     }
   }
-  float* const c = result.data;
+  float* c = result.data;
   const int64_t c_row = result.row_stride;
-  if (into == Into::kAdd) {
-#pragma GCC unroll 32
-    for (int i = 0; i < kRows * kVectors; ++i) {
-      sums[i / kVectors][i % kVectors] += load(c + i / kVectors * c_row + i % kVectors * kLanes);
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r, c += c_row) {
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; ++v) {
+      store(c + v * kLanes, kInto == Into::kAdd ? load(c + v * kLanes) + sums[r][v] : sums[r][v]);
     }
   }
-#pragma GCC unroll 32
-  for (int i = 0; i < kRows * kVectors; ++i) {
-    store(c + i / kVectors * c_row + i % kVectors * kLanes, sums[i / kVectors][i % kVectors]);
+}
+
+// `count` tiles, one below another.
+template <int kRows, int kVectors>
+void tiles(Left& left, const Right& right, Result& result, int64_t depth, int64_t count, Into into) {
+  for (; count > 0; --count) {
+    if (into == Into::kAdd) {
+      tile<Into::kAdd, kRows, kVectors>(left, right, result, depth);
+    } else {
+      tile<Into::kReplace, kRows, kVectors>(left, right, result, depth);
+    }
+    left.data += kRows * left.row_stride;
+    result.data += kRows * result.row_stride;
   }
 }
 
 template <int... kIndex>
 constexpr auto all_tiles(std::integer_sequence<int, kIndex...>) {
-  return std::array{tile<kIndex / kPanelVectors + 1, kIndex % kPanelVectors + 1>...};
+  return std::array{tiles<kIndex / kPanelVectors + 1, kIndex % kPanelVectors + 1>...};
 }
 constexpr auto kTiles = all_tiles(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
 
@@ -83,23 +94,22 @@ void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, 
   // One row has too few accumulators in a panel to hide the latency of a multiply-add.
   constexpr int kWide = 8;
   for (; rows == 1 && vectors >= kWide; vectors -= kWide) {
-    tile<1, kWide>(left, right, result, depth, into);
+    Left row = left;
+    Result to = result;
+    tiles<1, kWide>(row, right, to, depth, 1, into);
     right.data += kWide / kPanelVectors * right.panel_stride;
     result.data += kWide * kLanes;
   }
   // Tiles of nearly equal height: 16 rows are 6 + 5 + 5, which leaves no tile short of work.
-  const int64_t tiles = (rows + kTileRows - 1) / kTileRows;
-  const int64_t height = rows / tiles, taller = rows % tiles;
+  const int64_t count = (rows + kTileRows - 1) / kTileRows;
+  const int64_t height = rows / count, taller = rows % count;
   for (; vectors > 0; vectors -= kPanelVectors) {
     const int64_t width = std::min<int64_t>(vectors, kPanelVectors);
     Left some_left = left;
     Result some_result = result;
-    for (int64_t i = 0; i < tiles; ++i) {
-      const int64_t count = height + (i < taller);
-      kTiles[(count - 1) * kPanelVectors + width - 1](some_left, right, some_result, depth, into);
-      some_left.data += count * left.row_stride;
-      some_result.data += count * result.row_stride;
-    }
+    const int64_t shape = (height - 1) * kPanelVectors + width - 1;
+    if (taller) kTiles[shape + kPanelVectors](some_left, right, some_result, depth, taller, into);
+    kTiles[shape](some_left, right, some_result, depth, count - taller, into);
     right.data += right.panel_stride;
     result.data += kPanel;
   }

@@ -22,6 +22,7 @@ inline constexpr int kLanes = 4, kRegisters = 16;
 
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Unsigned = uint32_t __attribute__((vector_size(4 * kLanes)));
 using UnalignedFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
 
 inline Floats splat(float value) { return value - Floats{}; }
@@ -67,23 +68,31 @@ inline float sum(Floats value) {
   return total;
 }
 
-// e^x to a relative 3e-7. Saturates at e^-87 and e^87, so it yields no infinity or denormal.
-inline Floats exp(Floats x) {
-  x = min(splat(87.f), max(splat(-87.f), x));
+// 2^x to a relative 2e-7. Below 2^-126 it may give 0 or 2^-126; above 2^126, that or more.
+inline Floats exp2(Floats x) {
+  const auto near_zero = [](Floats r) {  // minimax on |r| <= 1/2
+    Floats series = r * 0.00132647274f + 0.00967151297f;
+    series = series * r + 0.0555073375f;
+    series = series * r + 0.240222421f;
+    series = series * r + 0.693146978f;
+    return series * r + 1.f;
+  };
+#ifdef __AVX512F__
+  constexpr int kNearest = _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC;
+  return _mm512_maskz_scalef_ps(-1, near_zero(_mm512_reduce_ps(x, kNearest)),
+                                _mm512_maskz_roundscale_ps(-1, x, kNearest));
+#else
+  x = min(splat(126.f), max(splat(-126.f), x));
   // Adding 1.5 * 2^23 rounds to an integer and leaves it in the low mantissa bits.
   constexpr float kRound = 12582912.f;
-  const Floats shifted = x * 1.44269504f + kRound;
-  const Floats whole = shifted - kRound;
-  const Floats r = (x - whole * 0.6875f) - whole * 0.00564718056f;  // x - whole ln 2
-  Floats series = r * 0.00829031482f + 0.0418979307f;               // minimax on |r| <= ln 2 / 2
-  series = series * r + 0.166676362f;
-  series = series * r + 0.499991495f;
-  series = series * r + 0.999999707f;
-  series = series * r + 1.f;
-  return series * Floats((Ints(shifted) + 127) << 23);
+  const Floats shifted = x + (kRound + 127);
+  return near_zero(x - (shifted - (kRound + 127))) * Floats(Unsigned(shifted) << 23);
+#endif
 }
 
-inline Floats sigmoid(Floats x) { return 1.f / (1.f + exp(-x)); }
-inline Floats tanh(Floats x) { return 1.f - 2.f / (1.f + exp(x + x)); }
+inline constexpr float kLog2E = 1.44269504f;
+inline Floats exp(Floats x) { return exp2(x * kLog2E); }
+inline Floats sigmoid(Floats x) { return 1.f / (1.f + exp2(x * -kLog2E)); }
+inline Floats tanh(Floats x) { return 1.f - 2.f / (1.f + exp2(x * (2 * kLog2E))); }
 
 }  // namespace pytsm::simd

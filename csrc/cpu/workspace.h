@@ -5,6 +5,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <new>
 
 #include "cpu/simd.h"
 
@@ -23,20 +24,61 @@ inline void prefer_huge_pages([[maybe_unused]] const float* data, [[maybe_unused
 }
 
 // Uninitialised floats on a cache line boundary. Make them outside parallel regions, where a
-// failed allocation can still become a Python error.
+// failed allocation can still become a Python error, and let them die in the same thread.
+//
+// They come from a block that the thread keeps between calls: malloc would hand the pages back to
+// the system after each call, and faulting them in again can double a small call's time.
 class Scratch {
  public:
-  explicit Scratch(int64_t count = 0) : owner_(count > 0 ? new float[count + kLine] : nullptr) {
-    data_ =
-        reinterpret_cast<float*>((uintptr_t(owner_.get()) + 4 * kLine - 1) & -uintptr_t(4 * kLine));
-    prefer_huge_pages(data_, count);
+  explicit Scratch(int64_t count = 0) {
+    if (count <= 0) return;
+    static thread_local Arena arena;
+    if (arena.users == 0) {
+      if (arena.wanted > arena.size && arena.wanted <= kMostKept) {
+        arena.block = allocate(arena.wanted);
+        arena.size = arena.wanted;
+      }
+      arena.wanted = 0;
+    }
+    count = (count + kLine - 1) / kLine * kLine;
+    if (arena.wanted + count > arena.size) own_ = allocate(count);
+    data_ = own_ ? own_.get() : arena.block.get() + arena.wanted;
+    arena.wanted += count;
+    ++arena.users;
+    arena_.reset(&arena);
   }
   float* data() const { return data_; }
 
  private:
   static constexpr int64_t kLine = 16;
-  std::unique_ptr<float[]> owner_;
-  float* data_;
+#ifdef __SANITIZE_ADDRESS__
+  static constexpr int64_t kMostKept = 0;  // separate allocations, so that an overrun is seen
+#else
+  static constexpr int64_t kMostKept = 8 << 20;  // floats
+#endif
+  static constexpr std::align_val_t kAlignment{kLine * sizeof(float)};
+
+  struct Free {
+    void operator()(float* data) const { operator delete(data, kAlignment); }
+  };
+  using Block = std::unique_ptr<float, Free>;
+  struct Arena {
+    Block block;
+    int64_t size = 0, wanted = 0, users = 0;  // wanted: floats asked for since users was 0
+  };
+  struct Leave {
+    void operator()(Arena* arena) const { --arena->users; }
+  };
+
+  static Block allocate(int64_t count) {
+    Block block(static_cast<float*>(operator new(count * sizeof(float), kAlignment)));
+    prefer_huge_pages(block.get(), count);
+    return block;
+  }
+
+  Block own_;
+  std::unique_ptr<Arena, Leave> arena_;
+  float* data_ = nullptr;
 };
 
 // A scratch matrix whose rows are an odd number of cache lines apart, so that a column of it

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from pytsm.ops.grud import Inputs, Outputs, grud
+from pytsm.ops.grud import Inputs, Outputs, run_cell
+from pytsm.ops.grud_checks import weight_shapes
 
 _DECAYS = ("decay_x_weight", "decay_x_bias", "decay_h_weight", "decay_h_bias")
 # The parameters that each variant has beyond a plain GRU's.
@@ -86,19 +87,7 @@ class GRUD(nn.Module):
         # For each layer and direction, the attribute behind each of the op's weights, if any.
         self._cells: list[list[tuple[str | None, ...]]] = []
         for layer in range(num_layers):
-            width = self.output_size if layer else input_size
-            shapes = {
-                "weight_ih": (3 * hidden_size, width),
-                "weight_hh": (3 * hidden_size, hidden_size),
-                "bias": (3 * hidden_size,),
-                "mean": (),
-                "weight_mh": (3 * hidden_size, width),
-                "weight_dh": (3 * hidden_size, width),
-                "decay_x_weight": (width,),
-                "decay_x_bias": (width,),
-                "decay_h_weight": (hidden_size, width),
-                "decay_h_bias": (hidden_size,),
-            }
+            shapes = weight_shapes(self.output_size if layer else input_size, hidden_size)
             used = ("weight_ih", "weight_hh", "bias", *(() if layer else VARIANTS[variant]))
             self._cells.append([])
             for direction in ("", "_reverse")[: 1 + bidirectional]:
@@ -179,19 +168,23 @@ class GRUD(nn.Module):
         self, x: Any, times: Any, lengths: Any, state: Any, mask: Any, sequence: bool
     ) -> tuple[Tensor, GRUDState]:
         x, times, lengths = _padded(x, times, lengths, mask)
-        if state is not None and not (isinstance(state, tuple | list) and len(state) == 5):
+        if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 5):
             raise TypeError("state must be a GRUDState from an earlier call or initial_state()")
         hidden, last, gap, time, lower = (None,) * 5 if state is None else state
+        if lower is not None and lower.shape[-1] != (self.num_layers - 1) * self.output_size:
+            raise ValueError("state comes from a GRUD with other layers or sizes")
         if self.num_layers == 1 and not self.bidirectional:
             done = self._cell(
                 self._cells[0][0], x, times, lengths, hidden, last, gap, time, sequence
             )
-            return done.output, GRUDState(*done[1:], done.hidden.new_empty((x.shape[0], 0)))
+            if lower is None:
+                lower = done.hidden.new_empty(x.shape[0], 0)
+            return done.output, GRUDState(*done[1:], lower)
 
         starts: Sequence[Tensor | None] = [None] * self.num_layers
         if hidden is not None and lower is not None:
-            if lower.shape[1:] != ((self.num_layers - 1) * self.output_size,):
-                raise ValueError("state comes from a GRUD with other layers or sizes")
+            if hidden.shape != (x.shape[0], self.output_size):
+                raise ValueError(f"state.hidden must have shape {[x.shape[0], self.output_size]}")
             starts = torch.cat([lower, hidden], 1).chunk(self.num_layers, 1)
         layers: list[Outputs] = []
         for cells, start in zip(self._cells, starts, strict=True):
@@ -238,14 +231,16 @@ class GRUD(nn.Module):
         time: Tensor | None,
         sequence: bool,
     ) -> Outputs:
-        weights: list[Any] = [None if name is None else getattr(self, name) for name in names]
+        # getattr takes a fifth of a streamed step, but is needed for a parametrised weight.
+        own = self._parameters
+        weights: list[Any] = [n and (own[n] if n in own else getattr(self, n)) for n in names]
         inputs = Inputs(x, times, lengths, None, hidden, last, gap, time, *weights)
         if self.training and self.dropout:
             paths = 1 + (inputs.weight_mh is not None) + (inputs.weight_dh is not None)
             width = paths * inputs.weight_ih.shape[1] + self.hidden_size
             kept = torch.rand(x.shape[0], width, device=inputs.bias.device) >= self.dropout
             inputs = inputs._replace(keep=kept.to(inputs.bias.dtype) / (1 - self.dropout))
-        return grud(inputs, self.variant == "forward", sequence)
+        return run_cell(inputs, self.variant == "forward", sequence)
 
 
 def _padded(
@@ -260,15 +255,20 @@ def _padded(
             pad_packed_sequence(t, batch_first=True)[0] if isinstance(t, PackedSequence) else t
             for t in (times, mask)
         )
-    for name, given in (("x", x), ("times", times), ("mask", mask)):
-        if not isinstance(given, Tensor) and (given is not None or name == "x"):
-            raise TypeError(f"{name} must be a tensor, not {type(given).__name__}")
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
+    if x.dim() != 3:
+        raise ValueError(f"x must have shape [batch, steps, variables], not {list(x.shape)}")
     if mask is not None:
+        mask = torch.as_tensor(mask, device=x.device)
         if mask.shape != x.shape:
             raise ValueError(f"mask must have x's shape {list(x.shape)}, not {list(mask.shape)}")
         x = torch.where(mask.bool(), x, torch.nan)
-    if times is not None and times.dim() == 1:
-        times = times.expand(x.shape[0], -1)
+    if times is not None:
+        if not isinstance(times, Tensor):
+            raise TypeError(f"times must be a tensor, not {type(times).__name__}")
+        if times.dim() == 1:
+            times = times.expand(x.shape[0], -1)
     if lengths is not None:
         lengths = torch.as_tensor(lengths, device=x.device)
     return x, times, lengths

@@ -13,7 +13,8 @@ from pytsm.ops.grud_reference import Inputs, Outputs, reference
 
 _COUNT = len(Inputs._fields)
 _WEIGHTS = [name for name in Inputs._fields[Inputs._fields.index("weight_ih") :] if name != "mean"]
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_FUSED_GRADIENTS = frozenset(("x", "hidden", "last", *_WEIGHTS))
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None)))
 
 
 def _kernels(backend: str) -> ModuleType:
@@ -30,13 +31,13 @@ def _allocate(inputs: Inputs, sequence: bool, save: bool, backend: str) -> tuple
     size = inputs.weight_hh.shape[1]
     outputs = Outputs(
         # Backward reads each step's previous state from the output.
-        x.new_empty((batch, steps if sequence or save else 0, size)),
-        x.new_empty((batch, size)),
-        x.new_empty((batch, variables)),
-        x.new_empty((batch, variables)),
-        x.new_empty((batch,), dtype=torch.float64 if inputs.times is None else inputs.times.dtype),
+        x.new_empty(batch, steps if sequence or save else 0, size),
+        x.new_empty(batch, size),
+        x.new_empty(batch, variables),
+        x.new_empty(batch, variables),
+        x.new_empty(batch, dtype=torch.float64 if inputs.times is None else inputs.times.dtype),
     )
-    return outputs, x.new_empty(_kernels(backend).saved_shape(inputs, backend) if save else (0,))
+    return outputs, x.new_empty(*_kernels(backend).saved_shape(inputs, backend) if save else (0,))
 
 
 def _forward(*arguments: Any, clear: bool = False) -> tuple[Tensor, ...]:
@@ -56,7 +57,7 @@ def _fake_forward(*arguments: Any) -> tuple[Tensor, ...]:
 
 def _fake_backward(*arguments: Any) -> list[Tensor]:
     inputs, names = Inputs._make(arguments[:_COUNT]), arguments[-1].split()
-    return [inputs.x.new_empty(getattr(inputs, name).shape) for name in names]
+    return [inputs.x.new_empty(*getattr(inputs, name).shape) for name in names]
 
 
 def _backward(*arguments: Any) -> list[Tensor]:
@@ -84,8 +85,8 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
     inputs = Inputs._make(tensors)
     upstream = (upstream[0] if output.numel() else None, *upstream[1:3])
     names = [name for name, needed in zip(Inputs._fields, ctx.needs_input_grad) if needed]  # noqa: B905
-    if torch.is_grad_enabled():
-        gradients = _differentiable_gradients(inputs, ctx.forward_fill, upstream, names)
+    if torch.is_grad_enabled() or not _FUSED_GRADIENTS.issuperset(names):
+        gradients = _reference_gradients(inputs, ctx.forward_fill, upstream, names)
     else:
         names = [name for name in names if name in ("x", "hidden", "last")]
         names += [name for name in _WEIGHTS if getattr(inputs, name) is not None]
@@ -96,13 +97,14 @@ def _differentiate(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, .
     return *(named.get(name) for name in Inputs._fields), None, None, None, None
 
 
-def _differentiable_gradients(
+def _reference_gradients(
     inputs: Inputs, forward_fill: bool, upstream: Sequence[Tensor | None], names: list[str]
 ) -> Sequence[Tensor | None]:
-    """The gradients by way of the reference, for ``create_graph=True``."""
-    # Fresh views keep the gradients apart when one input was computed from another.
-    views = {name: getattr(inputs, name).view_as(getattr(inputs, name)) for name in names}
-    with torch.autocast(inputs.x.device.type, enabled=False):
+    """Gradients that can be differentiated again, or that the kernels do not give."""
+    again = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast(inputs.x.device.type, enabled=False):
+        # Fresh views keep the gradients apart when one input was computed from another.
+        views = {name: getattr(inputs, name).view_as(getattr(inputs, name)) for name in names}
         outputs = reference(inputs._replace(**views), forward_fill)
     pairs = [
         (output, gradient)
@@ -113,7 +115,7 @@ def _differentiable_gradients(
         return [None] * len(names)
     used, gradients = zip(*pairs, strict=True)
     return torch.autograd.grad(
-        used, list(views.values()), gradients, create_graph=True, allow_unused=True
+        used, list(views.values()), gradients, create_graph=again, allow_unused=True
     )
 
 
@@ -151,7 +153,7 @@ class _Eager(torch.autograd.Function):
 
 
 def _are_plain(tensors: Sequence[Tensor | None]) -> bool:
-    return all(type(tensor) in _PLAIN for tensor in tensors)
+    return _PLAIN.issuperset(map(type, tensors))
 
 
 def fused(inputs: Inputs, forward_fill: bool, sequence: bool, backend: str) -> Outputs:

@@ -1,4 +1,6 @@
 // What the CPU can run, and control of the OpenMP thread pool that pytsm shares with torch.
+#include "cpu/machine.h"
+
 #include <omp.h>
 
 #include "bindings/registry.h"
@@ -27,6 +29,7 @@ py::list instruction_sets() {
 
 const Bindings bindings([](py::module_& module) {
   module.def("instruction_sets", instruction_sets);
+  module.def("multiply_add_rate", multiply_add_rate);
   module.def("stop_threads", [] { omp_pause_resource_all(omp_pause_soft); });
 });
 

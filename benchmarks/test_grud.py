@@ -1,0 +1,184 @@
+"""GRU-D through ``pytsm.nn.GRUD``, beside its peers and the machine's multiply-add limit."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import pytsm
+from benchmarks.measure import race
+from pytsm.ops import backends
+
+# batch, steps, variables, hidden
+SHAPES = [
+    (1, 48, 37, 64),
+    (32, 48, 37, 64),
+    (64, 200, 37, 64),
+    (128, 48, 37, 128),
+    (64, 100, 100, 256),
+]
+ODD_SHAPES = [
+    (7, 333, 5, 19),
+    (45, 61, 13, 100),
+    (33, 17, 100, 49),
+    (512, 24, 1, 16),
+    (50, 70, 81, 200),
+    (8, 30, 100, 256),
+]
+LARGE_SHAPES = [
+    (32, 40, 1000, 64),
+    (32, 20, 37, 1024),
+    (1, 100, 37, 1024),
+    (320, 48, 37, 64),
+    (32, 480, 37, 64),
+]
+FAST_SETS = backends.instruction_sets()[:0:-1] or backends.instruction_sets()
+
+
+def series(batch, steps, variables):
+    x = torch.randn(batch, steps, variables)
+    x[torch.rand_like(x) < 0.8] = torch.nan
+    return x, torch.rand(batch, steps, dtype=torch.float64).cumsum(1)
+
+
+def training_step(module, forward):
+    def step():
+        module.zero_grad()
+        forward().sum().backward()
+
+    return step
+
+
+def pypots_grud(x, times, size):
+    """PyPOTS's backbone. It takes gaps, masks and last values ready-made, outside the timing."""
+    backbone = pytest.importorskip("pypots.nn.modules.grud").BackboneGRUD(*x.shape[1:], size)
+    values, mask = x.nan_to_num(), (~x.isnan()).float()
+    gaps = times.diff(prepend=times[:, :1]).float()[..., None].expand_as(x).contiguous()
+    return backbone, lambda: backbone(values, mask, gaps, torch.zeros(x.shape[2]), values)[0]
+
+
+def dense(kind, x, size):
+    module = kind(2 * x.shape[2], size, batch_first=True)
+    both = torch.cat([x.nan_to_num(), (~x.isnan()).float()], 2)
+    return module, lambda: module(both)[0]
+
+
+def peak_flops(instruction_set):
+    multiply_adds = backends.module(instruction_set).multiply_add_rate
+    return 2 * max(multiply_adds(torch.get_num_threads()) for _ in range(5))
+
+
+@pytest.mark.parametrize("shape", SHAPES + ODD_SHAPES + LARGE_SHAPES, ids=str)
+def test_speed(benchmark, report, shape):
+    batch, steps, variables, size = shape
+    x, times = series(batch, steps, variables)
+    layer = pytsm.nn.GRUD(variables, size)
+    with pytsm.backend("reference"), torch.no_grad():
+        wanted = layer(x, times)[0]
+
+    def on(name):
+        def forward():
+            with pytsm.backend(name):
+                return layer(x, times)[0]
+
+        torch.testing.assert_close(forward(), wanted, rtol=0, atol=1e-4)
+        return forward
+
+    calls = {name: training_step(layer, on(name)) for name in FAST_SETS}
+    calls |= {f"{name} forward": torch.no_grad()(on(name)) for name in FAST_SETS}
+    calls["nn.GRU"] = training_step(*dense(torch.nn.GRU, x, size))
+    calls["nn.LSTM"] = training_step(*dense(torch.nn.LSTM, x, size))
+    calls["PyPOTS"] = training_step(*pypots_grud(x, times, size))
+    seconds = race(benchmark, calls, seconds=0.15)
+
+    forward_flops = 2 * batch * steps * size * (7 * variables + 3 * size)
+    for name in FAST_SETS:
+        limit = peak_flops(name)
+        # Backward repeats each product twice, less the gradients of the mask and the gaps.
+        both_flops = 3 * forward_flops - 2 * batch * steps * size * 4 * variables
+        report(
+            f"GRU-D, {name}",
+            **{
+                "batch, steps, variables, hidden": str(shape)[1:-1],
+                "forward ms": 1e3 * seconds[f"{name} forward"],
+                "of limit": f"{forward_flops / seconds[f'{name} forward'] / limit:.0%}",
+                "with backward ms": 1e3 * seconds[name],
+                "of limit ": f"{both_flops / seconds[name] / limit:.0%}",
+            },
+            **{
+                peer: f"{seconds[peer] / seconds[name]:.1f}x"
+                for peer in ("PyPOTS", "nn.GRU", "nn.LSTM")
+            },
+            **{"limit GFLOP/s": round(limit / 1e9)},
+        )
+
+
+@pytest.mark.parametrize("lengths", ["uniform", "one long"])
+def test_unequal_lengths_with_dropout(benchmark, report, lengths):
+    x, times = series(32, 200, 37)
+    sizes = torch.randint(1, 201, (32,)) if lengths == "uniform" else torch.tensor([200] + [5] * 31)
+    layer, gru = pytsm.nn.GRUD(37, 64, dropout=0.3), torch.nn.GRU(74, 64, batch_first=True)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(torch.randn(32, 200, 74), sizes, True, False)
+    seconds = race(
+        benchmark,
+        {
+            "pytsm": training_step(layer, lambda: layer(x, times, sizes)[0]),
+            "packed": training_step(gru, lambda: gru(packed)[0].data),
+            "padded": training_step(*dense(torch.nn.GRU, x, 64)),
+        },
+    )
+    ratio = min(seconds["packed"], seconds["padded"]) / seconds["pytsm"]
+    report(
+        "GRU-D, unequal lengths",
+        lengths=lengths,
+        ms=1e3 * seconds["pytsm"],
+        **{"nn.GRU": f"{ratio:.1f}x"},
+    )
+
+
+@pytest.mark.parametrize("size", [16, 64, 256, 1024])
+@torch.no_grad()
+def test_one_streamed_step(benchmark, report, size):
+    x, times = series(1, 1, 37)
+    layer, gru = pytsm.nn.GRUD(37, size), torch.nn.GRU(74, size, batch_first=True)
+    both = torch.randn(1, 1, 74)
+    state, hidden = layer(x, times)[1], gru(both)[1]
+    seconds = race(
+        benchmark,
+        {"pytsm": lambda: layer(x, times, state=state), "nn.GRU": lambda: gru(both, hidden)},
+    )
+    report(
+        "GRU-D, one streamed step",
+        hidden=size,
+        **{f"{name} us": 1e6 * s for name, s in seconds.items()},
+    )
+
+
+MEMORY_PROBE = """
+import sys, pytsm
+from benchmarks.measure import peak_memory
+from benchmarks.test_grud import series, training_step
+batch, steps, variables, size = map(int, sys.argv[2:])
+layer = pytsm.nn.GRUD(variables, size)
+with pytsm.backend(sys.argv[1]):
+    layer(*series(2, 2, variables))[0].sum().backward()
+    x, times = series(batch, steps, variables)
+    print(peak_memory(training_step(layer, lambda: layer(x, times)[0])))
+"""
+
+
+@pytest.mark.parametrize(
+    "shape", [(64, 200, 37, 64), (64, 2000, 37, 64), (64, 100, 100, 256)], ids=str
+)
+def test_training_memory(report, shape):
+    def megabytes(backend):
+        command = [sys.executable, "-c", MEMORY_PROBE, backend, *map(str, shape)]
+        return int(subprocess.check_output(command)) / 1e6
+
+    fused, plain = megabytes("auto"), megabytes("reference")
+    report(
+        "GRU-D, training memory",
+        shape=str(shape)[1:-1],
+        **{"MB": fused, "plain torch MB": plain, "share": f"{fused / plain:.0%}"},
+    )
