@@ -9,6 +9,13 @@ from pytsm.ops.grud_reference import reference
 CONSTANTS = ("times", "lengths", "keep", "gap", "time", "mean")
 
 
+def gappy(batch, steps, variables):
+    """Values of which half are missing, and irregular times."""
+    x = torch.randn(batch, steps, variables)
+    x[torch.rand_like(x) < 0.5] = torch.nan
+    return x, torch.rand(batch, steps, dtype=torch.float64).cumsum(1)
+
+
 def random_inputs(
     batch, steps, variables, size, variant="decay", ragged=True, state=True, dropout=True, seed=0
 ):
@@ -19,12 +26,10 @@ def random_inputs(
     for name, weight in weights.items():
         if weight is not None and name.startswith(("decay", "mean")):
             weight.normal_(0, 0.5 / variables if name == "decay_h_weight" else 0.5)
-    x = torch.randn(batch, steps, variables)
-    x[torch.rand_like(x) < 0.5] = torch.nan
+    x, times = gappy(batch, steps, variables)
     inputs = Inputs(**weights)._replace(x=x)
     if ragged:
-        times = 1000 + torch.rand(batch, steps, dtype=torch.float64).cumsum(1)
-        inputs = inputs._replace(times=times, lengths=torch.randint(steps + 1, (batch,)))
+        inputs = inputs._replace(times=1000 + times, lengths=torch.randint(steps + 1, (batch,)))
     if state:
         inputs = inputs._replace(
             hidden=torch.randn(batch, size),

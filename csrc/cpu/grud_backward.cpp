@@ -53,6 +53,7 @@ class BackwardPass : Cell {
       : Cell(inputs, plan),
         weights_(weights),
         io_(buffers),
+        maps_(maps(inputs, inputs.parameters)),
         grad_hidden_(slab_rows_, size_),
         grad_last_(slab_rows_, variables_),
         decayed_(slab_rows_, size_),
@@ -61,17 +62,17 @@ class BackwardPass : Cell {
         grad_gates_(chunk_rows_, 4 * padded_),
         grad_filled_(chunk_rows_, variables_),
         decay_x_sums_(2, variables_) {
-    for (const auto& map : maps(inputs, inputs.parameters)) {
+    for (const auto& map : maps_) {
       sums_.emplace_back(map.depth(), map.gates * padded_);
     }
   }
 
   void run(int share) {
-    const auto all = maps(in_, in_.parameters);
-    for (int name = 0; name < kMaps; ++name)
-      std::fill(sums_[name][0], sums_[name][all[name].depth()], 0.f);
+    for (int name = 0; name < kMaps; ++name) {
+      std::fill(sums_[name][0], sums_[name][maps_[name].depth()], 0.f);
+    }
     std::fill(decay_x_sums_[0], decay_x_sums_[2], 0.f);
-    plan_.for_each_slab(share, [&](Slab slab) { run(slab); });
+    plan_.for_each_slab(share, [&](Slab slab, int64_t, int64_t end) { run(slab, end); });
   }
 
   // A map's gradient, transposed: [depth, padded gates].
@@ -80,33 +81,30 @@ class BackwardPass : Cell {
   const Rows& decay_x_sums() const { return decay_x_sums_; }
 
  private:
-  const float* saved(int64_t row, int64_t t) const {
-    return io_.saved + plan_.saved_row(row, t) * layout_.width;
-  }
-  const float* x(int64_t row, int64_t t) const {
-    return in_.x + (row * in_.steps + t) * variables_;
-  }
-
-  void run(Slab slab) {
+  void run(Slab slab, int64_t end) {
+    const int64_t width = layout_.width;
     for (size_t i = 0; i < slab.size(); ++i) start_row(i, slab[i]);
-    for (Chunk chunk{.begin = in_.length(slab[0])}; chunk.retreat(in_, slab);) {
-      for (int64_t s = chunk.count - 1; s >= 0; --s) {
-        const Slab rows = slab.first(chunk.running(s));
-        step(rows, chunk.first[s], chunk.begin + s);
-        for (size_t i = 0; i < rows.size(); ++i) {
-          const float* const save = saved(rows[i], chunk.begin + s);
-          write_features(chunk.first[s] + i, i, x(rows[i], chunk.begin + s), save + layout_.last,
-                         save + layout_.delta);
+    for (Chunk chunk{end, in_.length(slab[0])}; chunk.retreat(in_, slab);) {
+      const float* const saved = io_.saved + chunk.offset * width;
+      // Calls visit(row of the chunk, row of the slab, step of [B*T]), the latest step first.
+      const auto for_each_row = [&](auto visit) {
+        for (int64_t s = chunk.count - 1; s >= 0; --s) {
+          for (int64_t i = 0; i < chunk.running(s); ++i) {
+            visit(chunk.first[s] + i, i, slab[i] * in_.steps + chunk.begin + s);
+          }
         }
+      };
+      for (int64_t s = chunk.count - 1; s >= 0; --s) {
+        step(slab.first(chunk.running(s)), chunk.begin + s, chunk.first[s],
+             saved + chunk.first[s] * width);
       }
-      add_to_sums(chunk.rows());
+      for_each_row([&](int64_t n, int64_t i, int64_t at) {
+        write_features(n, i, in_.x + at * variables_, saved + n * width);
+      });
+      add_to_sums(chunk.rows(), saved);
       if (!io_.grad_x && !io_.grad_last && !in_.parameters.decay_x_weight) continue;
       weights_.input.apply({grad_gates_[0], grad_gates_.stride}, grad_filled_, chunk.rows());
-      for (int64_t s = chunk.count - 1; s >= 0; --s) {
-        for (int64_t i = 0; i < chunk.running(s); ++i) {
-          unfill(chunk.first[s] + i, i, slab[i], chunk.begin + s);
-        }
-      }
+      for_each_row([&](int64_t n, int64_t i, int64_t at) { unfill(n, i, at, saved + n * width); });
     }
     for (size_t i = 0; i < slab.size(); ++i) finish_row(i, slab[i]);
   }
@@ -125,12 +123,12 @@ class BackwardPass : Cell {
     std::fill(grad_x + in_.length(row) * variables_, grad_x + in_.steps * variables_, 0.f);
   }
 
-  // Undoes one step of the recurrence for `rows`, which stand in the chunk from row `first` on.
-  void step(Slab rows, int64_t first, int64_t t) {
+  // Undoes step t of the recurrence for `rows`, which stand in the chunk from row `first` on.
+  void step(Slab rows, int64_t t, int64_t first, const float* saved) {
     const int64_t count = rows.size(), padded = padded_, size = size_;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t at = rows[i] * in_.steps + t;
-      const float *const save = saved(rows[i], t), *const keep = keep_hidden(i);
+      const float *const save = saved + i * layout_.width, *const keep = keep_hidden(i);
       const float* const upstream = row_of(io_.grad_output, at, size);
       const float* const previous =
           t ? io_.output + (at - 1) * size : row_of(in_.hidden, rows[i], size);
@@ -155,8 +153,12 @@ class BackwardPass : Cell {
     weights_.candidate.apply({grad_gates_[first] + 2 * padded, grad_gates_.stride}, grad_fed_,
                              count);
     for (int64_t i = 0; i < count; ++i) {
-      const float *const save = saved(rows[i], t), *const keep = keep_hidden(i);
+      const float *const save = saved + i * layout_.width, *const keep = keep_hidden(i);
       const float *const grad_fed = grad_fed_[i], *const fed = fed_[first + i];
+      const int64_t at = rows[i] * in_.steps + t;
+      prefetch_row(in_.x + at * variables_, variables_);
+      if (t > 1) prefetch_row(io_.output + (at - 2) * size, size);
+      if (t > 0 && io_.grad_output) prefetch_row(io_.grad_output + (at - 1) * size, size);
       float *const grad_hidden = grad_hidden_[i], *const grad_gates = grad_gates_[first + i];
       for (int64_t j = 0; j < padded; j += kLanes) {
         const Floats reset = load(save + j), grad = load(grad_fed + j);
@@ -167,7 +169,7 @@ class BackwardPass : Cell {
 
     weights_.reset_update.apply({grad_gates_[first], grad_gates_.stride}, grad_fed_, count);
     for (int64_t i = 0; i < count; ++i) {
-      const float *const save = saved(rows[i], t), *const keep = keep_hidden(i);
+      const float *const save = saved + i * layout_.width, *const keep = keep_hidden(i);
       const float *const grad_fed = grad_fed_[i], *const decayed = decayed_[i];
       float *const grad_hidden = grad_hidden_[i], *const grad_gates = grad_gates_[first + i];
       for (int64_t j = 0; j < padded; j += kLanes) {
@@ -179,29 +181,27 @@ class BackwardPass : Cell {
     }
   }
 
-  void add_to_sums(int64_t rows) {
-    const auto add = [&](MapName name, const Rows& inputs, int64_t input, int64_t depth,
-                         int64_t gate, int64_t gates) {
-      matmul({inputs[0] + input, 1, inputs.stride},
-             {grad_gates_[0] + gate * padded_, grad_gates_.stride},
-             {sums_[name][0], sums_[name].stride}, depth, rows, gates * padded_, Into::kAdd);
+  void add_to_sums(int64_t rows, const float* saved) {
+    const auto add = [&](MapName name, const float* inputs, int64_t stride, int64_t first_gate) {
+      matmul({inputs, 1, stride}, {grad_gates_[0] + first_gate * padded_, grad_gates_.stride},
+             {sums_[name][0], sums_[name].stride}, maps_[name].depth(), rows,
+             maps_[name].gates * padded_, Into::kAdd);
     };
-    add(kInput, features_, 0, in_.features() + 1, 0, 3);
-    add(kResetUpdate, fed_, 0, size_, 0, 2);
-    add(kCandidate, fed_, padded_, size_, 2, 1);
-    if (in_.parameters.decay_h_weight) add(kDecay, deltas_, 0, variables_ + 1, 3, 1);
+    add(kInput, features_[0], features_.stride, 0);
+    add(kResetUpdate, fed_[0], fed_.stride, 0);
+    add(kCandidate, fed_[0] + padded_, fed_.stride, 2);
+    add(kDecay, saved + layout_.delta, layout_.width, 3);
   }
 
   // Passes the gradient of one step's filled values on to x, the last values and the input decay.
-  void unfill(int64_t n, int64_t i, int64_t row, int64_t t) {
+  void unfill(int64_t n, int64_t i, int64_t at, const float* saved) {
     const int64_t count = variables_;
-    const float *const values = x(row, t), *const grad_filled = grad_filled_[n],
+    const float *const values = in_.x + at * count, *const grad_filled = grad_filled_[n],
                        *const keep = keep_feature(i, 0);
-    const float *const last = saved(row, t) + layout_.last, *const deltas =
-                                                                saved(row, t) + layout_.delta;
+    const float *const last = saved + layout_.last, *const deltas = saved + layout_.delta;
     float *const grad_last = grad_last_[i], *const grad_weight = decay_x_sums_[0],
                  *const grad_bias = decay_x_sums_[1];
-    float* const grad_x = io_.grad_x ? io_.grad_x + (values - in_.x) : nullptr;
+    float* const grad_x = io_.grad_x ? io_.grad_x + at * count : nullptr;
     for (int64_t d = 0; d < count; d += kLanes) {
       const Floats value = load_first(values + d, count - d), delta = load(deltas + d);
       const auto seen = value == value;
@@ -218,6 +218,7 @@ class BackwardPass : Cell {
 
   const Weights& weights_;
   const Backward io_;
+  const std::array<Map<const float>, kMaps> maps_;
   Rows grad_hidden_;  // [slab]
   Rows grad_last_;    // [slab]
   Rows decayed_;      // [slab] hd
@@ -266,7 +267,9 @@ void write_gradients(const Inputs& in, const Parameters<float>& gradients,
 }  // namespace
 
 void backward(const Inputs& inputs, const Backward& buffers, int threads) {
-  const Plan plan(inputs, threads);
+  const SavedLayout layout(inputs.variables, inputs.size);
+  const float shares = real_steps(inputs) ? buffers.saved[layout.shares] : 1;
+  const Plan plan(inputs, shares >= 1 && shares <= inputs.batch ? int(shares) : 1);
   const Weights weights(inputs);
   std::vector<BackwardPass> passes;
   passes.reserve(plan.shares());

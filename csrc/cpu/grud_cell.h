@@ -61,11 +61,14 @@ struct SavedLayout {
       : decay(3 * round_up(size)),
         last(decay + round_up(size)),
         delta(last + round_up(variables)),
-        width(delta + round_up(variables)) {}
+        width(Rows::stride_for(delta + variables + 2)),
+        shares(width - 1) {}
   const int64_t decay;  // gh; -1 where the relu is off, so that backward can tell
   const int64_t last;   // the last observed values, this step's included
-  const int64_t delta;
+  const int64_t delta;  // followed by a 1, for the bias of kDecay
   const int64_t width;
+  const int64_t
+      shares;  // in the first row: how many shares forward made, which fixes the rows' order
 };
 
 // to[0, count) = from[0, count), then zeros to a whole vector. Null stands for all `otherwise`.
@@ -77,6 +80,11 @@ inline void load_row(float* to, const float* from, int64_t count, float otherwis
 
 inline const float* row_of(const float* matrix, int64_t row, int64_t width) {
   return matrix ? matrix + row * width : nullptr;
+}
+
+// Rows of the tensors that the caller laid out by batch are too many streams for the hardware.
+inline void prefetch_row(const float* row, int64_t count) {
+  for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(row + i);
 }
 
 // One thread's buffers that both passes fill in the same way.
@@ -93,8 +101,7 @@ class Cell {
         layout_(variables_, size_),
         per_variable_(3, variables_),
         keep_(slab_rows_, 3 * round_up(variables_) + padded_),
-        features_(chunk_rows_, inputs.features() + kLanes),
-        deltas_(chunk_rows_, variables_ + kLanes) {
+        features_(chunk_rows_, inputs.features() + kLanes) {
     load_row(per_variable_[0], inputs.mean, variables_);
     load_row(per_variable_[1], inputs.parameters.decay_x_weight, variables_);
     load_row(per_variable_[2], inputs.parameters.decay_x_bias, variables_);
@@ -124,9 +131,10 @@ class Cell {
     return exp(-max(Floats{}, decay_x_argument(d, delta)));
   }
 
-  // Writes the inputs of the maps kInput and kDecay for row n of the chunk, which is the slab's
-  // i-th. Paths go one after another: each overwrites the spill of the last one's final vector.
-  void write_features(int64_t n, int64_t i, const float* x, const float* last, const float* delta) {
+  // Writes the inputs of kInput for row n of the chunk, which is the slab's i-th.
+  // Paths go one after another: each overwrites the spill of the last one's final vector.
+  void write_features(int64_t n, int64_t i, const float* x, const float* saved) {
+    const float *const last = saved + layout_.last, *const delta = saved + layout_.delta;
     const int64_t count = variables_;
     float* to = features_[n];
     const float* keep = keep_feature(i, 0);
@@ -146,9 +154,6 @@ class Cell {
       write_path([&](int64_t d) { return seen(d) ? splat(1) : splat(0); });
     if (in_.parameters.weight_dh) write_path([&](int64_t d) { return load(delta + d); });
     *to = 1;
-    float* const deltas = deltas_[n];
-    for (int64_t d = 0; d < count; d += kLanes) store(deltas + d, load(delta + d));
-    deltas[count] = 1;
   }
 
   const Inputs in_;
@@ -158,7 +163,6 @@ class Cell {
   Rows per_variable_;  // mean, decay_x_weight, decay_x_bias
   Rows keep_;          // [slab] the three paths', then the state's
   Rows features_;      // [chunk] u, m, delta as far as used, after dropout; then 1
-  Rows deltas_;        // [chunk] delta; then 1
 };
 
 }  // namespace pytsm::grud

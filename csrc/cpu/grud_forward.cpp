@@ -88,25 +88,26 @@ class ForwardPass : Cell {
         fed_(slab_rows_, size_),
         last_(slab_rows_, variables_),
         gap_(slab_rows_, variables_),
-        unsaved_(1, layout_.width),
-        gates_(chunk_rows_, 4 * padded_) {}
+        unsaved_(buffers.saved ? 0 : chunk_rows_, layout_.width) {}
 
-  void run(Slab slab) {
+  void run(Slab slab, int64_t offset) {
+    const int64_t width = layout_.width;
     for (size_t i = 0; i < slab.size(); ++i) start_row(i, slab[i]);
-    for (Chunk chunk; chunk.advance(in_, slab);) {
+    for (Chunk chunk{offset}; chunk.advance(in_, slab);) {
+      float* const saved = out_.saved ? out_.saved + chunk.offset * width : unsaved_[0];
       for (int64_t s = 0; s < chunk.count; ++s) {
-        for (int64_t i = 0; i < chunk.running(s); ++i) {
-          observe(chunk.first[s] + i, i, slab[i], chunk.begin + s);
+        for (int64_t i = 0, n = chunk.first[s]; i < chunk.running(s); ++i, ++n) {
+          observe(n, i, slab[i] * in_.steps + chunk.begin + s, saved + n * width);
         }
       }
-      weights_.apply(kInput, {features_[0], features_.stride}, {gates_[0], gates_.stride},
-                     chunk.rows(), Into::kReplace);
+      weights_.apply(kInput, {features_[0], features_.stride}, {saved, width}, chunk.rows(),
+                     Into::kReplace);
       if (in_.parameters.decay_h_weight) {
-        weights_.apply(kDecay, {deltas_[0], deltas_.stride},
-                       {gates_[0] + layout_.decay, gates_.stride}, chunk.rows(), Into::kReplace);
+        weights_.apply(kDecay, {saved + layout_.delta, width}, {saved + layout_.decay, width},
+                       chunk.rows(), Into::kReplace);
       }
       for (int64_t s = 0; s < chunk.count; ++s) {
-        step(slab.first(chunk.running(s)), chunk.first[s], chunk.begin + s);
+        step(slab.first(chunk.running(s)), chunk.begin + s, saved + chunk.first[s] * width);
       }
     }
     for (size_t i = 0; i < slab.size(); ++i) finish_row(i, slab[i]);
@@ -115,10 +116,6 @@ class ForwardPass : Cell {
   bool good() const { return !bad_time_ && sum(infinities_) == 0; }
 
  private:
-  float* saved(int64_t row, int64_t t) const {
-    return out_.saved ? out_.saved + plan_.saved_row(row, t) * layout_.width : unsaved_[0];
-  }
-
   void start_row(int64_t i, int64_t row) {
     load_keep(i, row);
     load_row(hidden_[i], row_of(in_.hidden, row, size_), size_);
@@ -137,15 +134,16 @@ class ForwardPass : Cell {
     std::fill(output + in_.length(row) * size_, output + in_.steps * size_, 0.f);
   }
 
-  // Brings one row's gaps and last values up to step t, and writes its features.
-  void observe(int64_t n, int64_t i, int64_t row, int64_t t) {
-    const int64_t at = row * in_.steps + t, count = variables_;
+  // Brings the gaps and last values of the slab's i-th row up to step `at` of [B*T], which is the
+  // chunk's row n, and writes its features.
+  void observe(int64_t n, int64_t i, int64_t at, float* saved) {
+    const int64_t count = variables_;
     const float passed = tick(time_[i], clock_.times ? clock_.times + at : nullptr);
     bad_time_ |= !(passed >= 0 && std::isfinite(passed));
     const float* const x = in_.x + at * count;
+    prefetch_row(x + count, count);
     float *const last = last_[i], *const gap = gap_[i];
-    float *const saved_last = saved(row, t) + layout_.last, *const saved_delta =
-                                                                saved(row, t) + layout_.delta;
+    float *const saved_last = saved + layout_.last, *const saved_delta = saved + layout_.delta;
     Floats infinities = infinities_;
     for (int64_t d = 0; d < count; d += kLanes) {
       const Floats value = load_first(x + d, count - d), delta = load(gap + d) + passed;
@@ -158,49 +156,54 @@ class ForwardPass : Cell {
       store(saved_delta + d, delta);
     }
     infinities_ = infinities;
-    write_features(n, i, x, saved_last, saved_delta);
+    write_features(n, i, x, saved);
+    saved_delta[count] = 1;
   }
 
-  // One step of the recurrence for `rows`, whose gates stand in the chunk from row `first` on.
-  void step(Slab rows, int64_t first, int64_t t) {
-    const int64_t count = rows.size(), padded = padded_, size = size_;
+  // Step t of the recurrence for `rows`. Their gates arrive as the projections of the inputs, and
+  // are activated in place.
+  void step(Slab rows, int64_t t, float* saved) {
+    const int64_t count = rows.size(), padded = padded_, size = size_, width = layout_.width;
     const bool decays = in_.parameters.decay_h_weight;
+    const auto output_of = [&](int64_t i) {
+      return out_.output + (rows[i] * in_.steps + t) * size;
+    };
     const Left fed_left{fed_[0], fed_.stride};
     for (int64_t i = 0; i < count; ++i) {
-      const float *const gates = gates_[first + i], *const keep = keep_hidden(i);
-      float *const hidden = hidden_[i], *const fed = fed_[i], *const save = saved(rows[i], t);
+      const float* const keep = keep_hidden(i);
+      float *const hidden = hidden_[i], *const fed = fed_[i],
+                   *const gh = saved + i * width + layout_.decay;
       for (int64_t j = 0; j < padded; j += kLanes) {
-        const Floats argument = decays ? load(gates + 3 * padded + j) : Floats{};
-        const Floats decay = exp(-max(Floats{}, argument)), decayed = decay * load(hidden + j);
+        const Floats argument = decays ? load(gh + j) : Floats{};
+        const Floats decay = argument <= 0 ? splat(-1) : exp(-argument);
+        const Floats decayed = abs(decay) * load(hidden + j);
         store(hidden + j, decayed);
         store(fed + j, decayed * load(keep + j));
-        store(save + 3 * padded + j, argument <= 0 ? splat(-1) : decay);
+        store(gh + j, decay);
       }
     }
 
-    weights_.apply(kResetUpdate, fed_left, {gates_[first], gates_.stride}, count, Into::kAdd);
+    weights_.apply(kResetUpdate, fed_left, {saved, width}, count, Into::kAdd);
     for (int64_t i = 0; i < count; ++i) {
-      float *const gates = gates_[first + i], *const fed = fed_[i], *const save = saved(rows[i], t);
+      if (out_.output) prefetch_row(output_of(i), size);
+      float *const gates = saved + i * width, *const fed = fed_[i];
       for (int64_t j = 0; j < padded; j += kLanes) {
-        const Floats reset = sigmoid(load(gates + j));
+        const Floats reset = sigmoid(load(gates + j)), update = sigmoid(load(gates + padded + j));
         store(fed + j, load(fed + j) * reset);
-        store(save + j, reset);
+        store(gates + j, reset);
+        store(gates + padded + j, update);
       }
     }
 
-    weights_.apply(kCandidate, fed_left, {gates_[first] + 2 * padded, gates_.stride}, count,
-                   Into::kAdd);
+    weights_.apply(kCandidate, fed_left, {saved + 2 * padded, width}, count, Into::kAdd);
     for (int64_t i = 0; i < count; ++i) {
-      const float* const gates = gates_[first + i];
-      float *const hidden = hidden_[i], *const save = saved(rows[i], t);
-      float* const output = out_.output ? out_.output + (rows[i] * in_.steps + t) * size : nullptr;
+      float *const gates = saved + i * width, *const hidden = hidden_[i];
+      float* const output = out_.output ? output_of(i) : nullptr;
       for (int64_t j = 0; j < padded; j += kLanes) {
-        const Floats update = sigmoid(load(gates + padded + j));
         const Floats candidate = tanh(load(gates + 2 * padded + j)), decayed = load(hidden + j);
-        const Floats next = decayed + update * (candidate - decayed);
+        const Floats next = decayed + load(gates + padded + j) * (candidate - decayed);
         store(hidden + j, next);
-        store(save + padded + j, update);
-        store(save + 2 * padded + j, candidate);
+        store(gates + 2 * padded + j, candidate);
         if (output) store_first(output + j, next, size - j);
       }
     }
@@ -213,8 +216,7 @@ class ForwardPass : Cell {
   Rows fed_;      // [slab] the input of the next recurrent product
   Rows last_;     // [slab]
   Rows gap_;      // [slab]
-  Rows unsaved_;  // stands in for every row of `saved` when there is none
-  Rows gates_;    // [chunk] r, z, n and gh before their activations
+  Rows unsaved_;  // [chunk] stands in for `saved` when there is none
   Time time_[kSlabRows];
   Floats infinities_ = {};
   bool bad_time_ = false;
@@ -226,15 +228,16 @@ int64_t saved_width(int64_t variables, int64_t size) { return SavedLayout(variab
 
 template <class Time>
 bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buffers, int threads) {
-  const Plan plan(inputs, threads);
+  const Plan plan(inputs, worthwhile_shares(inputs, threads));
   const Weights weights(inputs, plan);
   std::vector<ForwardPass<Time>> passes;
   passes.reserve(plan.shares());
   for (int share = 0; share < plan.shares(); ++share) {
     passes.emplace_back(inputs, plan, weights, clock, buffers);
   }
+  const SavedLayout layout(inputs.variables, inputs.size);
   prefer_huge_pages(buffers.output, inputs.batch * inputs.steps * inputs.size);
-  prefer_huge_pages(buffers.saved, plan.real_steps() * saved_width(inputs.variables, inputs.size));
+  prefer_huge_pages(buffers.saved, plan.real_steps() * layout.width);
 
 #pragma omp parallel num_threads(threads) if (plan.shares() > 1)
   {
@@ -243,9 +246,11 @@ bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buff
 #pragma omp barrier
 #pragma omp for schedule(static, 1) nowait
     for (int share = 0; share < plan.shares(); ++share) {
-      plan.for_each_slab(share, [&](Slab slab) { passes[share].run(slab); });
+      plan.for_each_slab(
+          share, [&](Slab slab, int64_t begin, int64_t) { passes[share].run(slab, begin); });
     }
   }
+  if (buffers.saved && plan.real_steps()) buffers.saved[layout.shares] = plan.shares();
   return std::all_of(passes.begin(), passes.end(), [](const auto& pass) { return pass.good(); });
 }
 

@@ -19,9 +19,9 @@ inline constexpr int64_t kChunkRows = 96;  // a chunk's rows, summed over its st
 using Slab = std::span<const int64_t>;
 
 // Steps [begin, begin + count) of a slab. Step begin + i is rows [first[i], first[i + 1]) of the
-// chunk's matrices.
+// chunk's matrices. `saved` holds all chunks one after another, this one from row `offset` on.
 struct Chunk {
-  int64_t begin = 0, count = 0;
+  int64_t offset, begin = 0, count = 0;
   int64_t first[kChunkRows + 1] = {};
 
   int64_t rows() const { return first[count]; }
@@ -29,6 +29,7 @@ struct Chunk {
 
   // Moves to the steps that follow, or returns false at the slab's end.
   bool advance(const Inputs& inputs, Slab slab) {
+    offset += rows();
     begin += count;
     for (count = 0;; ++count) {
       const int64_t running = running_at(inputs, slab, begin + count);
@@ -47,6 +48,7 @@ struct Chunk {
     for (count = 0; begin + count < end; ++count) {
       first[count + 1] = rows() + running_at(inputs, slab, begin + count);
     }
+    offset -= rows();
     return count > 0;
   }
 
@@ -57,50 +59,57 @@ struct Chunk {
   }
 };
 
+inline int64_t real_steps(const Inputs& inputs) {
+  if (!inputs.lengths) return inputs.batch * inputs.steps;
+  return std::accumulate(inputs.lengths, inputs.lengths + inputs.batch, int64_t{0});
+}
+
+// A thread pays for its start and for its own copy of the gradients only from some size on.
+inline int worthwhile_shares(const Inputs& inputs, int threads) {
+  constexpr double kLeastMultiplyAdds = 200'000;
+  const double work = 3.0 * real_steps(inputs) * inputs.size * (inputs.features() + inputs.size);
+  return std::max(1.0, std::min({1.0 * threads, 1.0 * inputs.batch, work / kLeastMultiplyAdds}));
+}
+
 // A fixed division of the rows into shares, so that sums over rows repeat exactly from run to run.
 class Plan {
  public:
-  Plan(const Inputs& inputs, int threads) : steps_before_(inputs.batch + 1) {
-    for (int64_t row = 0; row < inputs.batch; ++row) {
-      steps_before_[row + 1] = steps_before_[row] + inputs.length(row);
-    }
-    // A thread pays for its start and for its own copy of the gradients only from some size on.
-    constexpr double kLeastWork = 200'000;
-    const double work = 3.0 * real_steps() * inputs.size * (inputs.features() + inputs.size);
-    const double most = std::min<int64_t>(threads, inputs.batch);
-    shares_.resize(std::max(1.0, std::min(most, work / kLeastWork)));
-
-    std::vector<int64_t> order(inputs.batch), load(shares_.size());
+  Plan(const Inputs& inputs, int shares) : inputs_(inputs), shares_(shares), offsets_(shares + 1) {
+    std::vector<int64_t> order(inputs.batch);
     std::iota(order.begin(), order.end(), 0);
     if (inputs.lengths) {
       std::stable_sort(order.begin(), order.end(),
                        [&](int64_t a, int64_t b) { return inputs.lengths[a] > inputs.lengths[b]; });
     }
+    const auto loads = offsets_.begin() + 1;
     for (const int64_t row : order) {
-      const auto lightest = std::min_element(load.begin(), load.end());
+      const auto lightest = std::min_element(loads, offsets_.end());
       *lightest += inputs.length(row);
-      shares_[lightest - load.begin()].push_back(row);
+      shares_[lightest - loads].push_back(row);
     }
+    std::partial_sum(loads, offsets_.end(), loads);
   }
 
   int shares() const { return shares_.size(); }
-  int64_t real_steps() const { return steps_before_.back(); }
-  // A step's row in `saved`, which holds the real steps without holes.
-  int64_t saved_row(int64_t row, int64_t step) const { return steps_before_[row] + step; }
+  int64_t real_steps() const { return offsets_.back(); }
 
+  // Calls visit(slab, its first row in `saved`, the row after its last).
   template <class Visit>
   void for_each_slab(int share, Visit visit) const {
     const Slab rows = shares_[share];
     const int64_t count = rows.size(), slabs = (count + kSlabRows - 1) / kSlabRows;
-    for (int64_t i = 0; i < slabs; ++i) {
-      const int64_t begin = count * i / slabs;
-      visit(rows.subspan(begin, count * (i + 1) / slabs - begin));
+    for (int64_t i = 0, end = offsets_[share]; i < slabs; ++i) {
+      const int64_t first = count * i / slabs, begin = end;
+      const Slab slab = rows.subspan(first, count * (i + 1) / slabs - first);
+      for (const int64_t row : slab) end += inputs_.length(row);
+      visit(slab, begin, end);
     }
   }
 
  private:
-  std::vector<int64_t> steps_before_;
+  const Inputs& inputs_;
   std::vector<std::vector<int64_t>> shares_;
+  std::vector<int64_t> offsets_;  // the real steps in all earlier shares
 };
 
 }  // namespace pytsm::grud

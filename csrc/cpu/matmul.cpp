@@ -12,6 +12,13 @@ using namespace simd;
 template <Into kInto, int kRows, int kVectors>
 [[gnu::always_inline]] inline void tile(Left left, Right right, Result result, int64_t depth) {
   Floats sums[kRows][kVectors] = {};
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int column = 0; column < kVectors * kLanes; column += 16) {
+      __builtin_prefetch(result.data + r * result.row_stride + column, 1);
+    }
+  }
   const float* a = left.data;
   const float* b = right.data;
   const int64_t a_row = left.row_stride, a_step = left.depth_stride;
@@ -42,7 +49,8 @@ template <Into kInto, int kRows, int kVectors>
 
 // `count` tiles, one below another.
 template <int kRows, int kVectors>
-void tiles(Left& left, const Right& right, Result& result, int64_t depth, int64_t count, Into into) {
+void tiles(Left& left, const Right& right, Result& result, int64_t depth, int64_t count,
+           Into into) {
   for (; count > 0; --count) {
     if (into == Into::kAdd) {
       tile<Into::kAdd, kRows, kVectors>(left, right, result, depth);

@@ -85,8 +85,8 @@ class Scratch {
 // spreads over all the cache's sets.
 class Rows {
  public:
-  Rows(int64_t rows, int64_t columns)
-      : stride((columns + 15) / 16 * 16 | 16), scratch_(rows * stride) {}
+  Rows(int64_t rows, int64_t columns) : stride(stride_for(columns)), scratch_(rows * stride) {}
+  static int64_t stride_for(int64_t columns) { return (columns + 15) / 16 * 16 | 16; }
   float* operator[](int64_t row) const { return scratch_.data() + row * stride; }
 
   const int64_t stride;

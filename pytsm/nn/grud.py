@@ -34,6 +34,8 @@ class GRUDState(NamedTuple):
 
 
 torch.serialization.add_safe_globals([GRUDState])
+# Lets torch.export.save write a program that returns a state.
+torch.utils._pytree._register_namedtuple(GRUDState, serialized_type_name="pytsm.nn.GRUDState")
 
 
 class GRUD(nn.Module):
