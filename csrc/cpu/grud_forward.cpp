@@ -157,6 +157,9 @@ class ForwardPass : Cell {
     }
     infinities_ = infinities;
     write_features(n, i, x, saved);
+    for (int64_t d = round_up(count); d < layout_.width - layout_.delta; d += kLanes) {
+      store(saved_delta + d, Floats{});
+    }
     saved_delta[count] = 1;
   }
 

@@ -44,8 +44,10 @@ def _forward(*arguments: Any, clear: bool = False) -> tuple[Tensor, ...]:
     inputs = Inputs._make(_contiguous(arguments[:_COUNT]))
     forward_fill, sequence, save, backend = arguments[_COUNT:]
     outputs, saved = _allocate(inputs, sequence, save, backend)
-    if clear and (inputs.lengths is not None or backend == "cuda"):
+    if clear and backend == "cuda":
         saved.zero_()
+    elif clear and inputs.lengths is not None:
+        saved[int(inputs.lengths.sum()) :].zero_()
     _kernels(backend).forward(inputs, forward_fill, outputs, saved, backend)
     return *outputs, saved
 
