@@ -1,71 +1,9 @@
-// The fused GRU-D cell over whole sequences. pytsm/ops/grud_reference.py defines what it computes
-// and what each absent input means. All buffers are contiguous and belong to the caller.
+// The fused GRU-D cell over whole sequences, on the CPU.
 #pragma once
 
-#include <cstdint>
+#include "../grud.h"
 
 namespace pytsm::grud {
-
-// The trained parameters, or their gradients. Gates are stacked r, z, n.
-template <class Float>
-struct Parameters {
-  Float* weight_ih;       // [3H,D]
-  Float* weight_hh;       // [3H,H]
-  Float* bias;            // [3H]
-  Float* weight_mh;       // [3H,D] or null
-  Float* weight_dh;       // [3H,D] or null
-  Float* decay_x_weight;  // [D] or null, with its bias
-  Float* decay_x_bias;    // [D]
-  Float* decay_h_weight;  // [H,D] or null, with its bias
-  Float* decay_h_bias;    // [H]
-};
-
-struct Inputs {
-  int64_t batch, steps, variables, size;  // B, T, D, H
-  bool forward_fill;
-  const float* x;          // [B,T,D]
-  const int64_t* lengths;  // [B] or null; each between 0 and T
-  const float* keep;       // [B,features()+H] or null
-  const float* hidden;     // [B,H] or null
-  const float* last;       // [B,D] or null
-  const float* mean;       // [D] or null
-  Parameters<const float> parameters;
-
-  int64_t length(int64_t row) const { return lengths ? lengths[row] : steps; }
-  // How many inputs the gates see: the filled values, then the mask and the gaps if they are used.
-  int64_t features() const {
-    return variables * (1 + !!parameters.weight_mh + !!parameters.weight_dh);
-  }
-};
-
-// Time is double or int64_t.
-template <class Time>
-struct Clock {
-  const Time* times;  // [B,T] or null
-  const Time* time;   // [B] or null
-  Time* new_time;     // [B]
-};
-
-struct Forward {
-  const float* gap;   // [B,D] or null
-  float* output;      // [B,T,H] or null; backward needs it
-  float* saved;       // [B*T,saved_width] or null; only the real steps' rows are touched
-  float* new_hidden;  // [B,H]
-  float* new_last;    // [B,D]
-  float* new_gap;     // [B,D]
-};
-
-struct Backward {
-  const float* output;           // as forward left it
-  const float* saved;            // as forward left it, on the same instruction set
-  const float* grad_output;      // [B,T,H] or null
-  const float* grad_new_hidden;  // [B,H] or null
-  const float* grad_new_last;    // [B,D] or null
-  float* grad_x;                 // [B,T,D] or null
-  float* grad_hidden;            // [B,H] or null
-  float* grad_last;              // [B,D] or null
-  Parameters<float> gradients;   // null where the parameter is
-};
 
 int64_t saved_width(int64_t variables, int64_t size);
 
