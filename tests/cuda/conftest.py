@@ -5,7 +5,7 @@ from tests.cuda.emulation import emulate
 
 @pytest.fixture(params=["emulated", "reversed", pytest.param("gpu", marks=pytest.mark.gpu)])
 def device(request):
-    """A device whose tensors take the CUDA kernels: the emulator in both thread orders, or a GPU."""
+    """Where tensors take the CUDA kernels: the emulator in both thread orders, or a GPU."""
     if request.param == "gpu":
         yield "cuda"
     else:
