@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Self, dataclass_transform
+from typing import Any, Literal, Self, dataclass_transform
 
 import numpy as np
 import torch
@@ -54,7 +54,7 @@ class Estimator(_Declared):
     """
 
     max_epochs: Count = 100
-    patience: Count | None = 5
+    patience: Count | Literal["auto"] | None = 5
     batch_size: Count = 64
     learning_rate: Positive = 1e-3
     weight_decay: NonNegative = 0.0

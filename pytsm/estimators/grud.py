@@ -2,30 +2,87 @@
 
 from typing import Any, Literal
 
+import torch
+from torch import Tensor, nn
+
 from pytsm.estimators.classifier import EncoderClassifier
 from pytsm.estimators.encoders import Encoder, GRUDEncoder
-from pytsm.estimators.options import Count, Fraction, NonNegative, Positive
+from pytsm.estimators.inputs import Batch
+from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Whole
+from pytsm.estimators.scaling import Scaling
+from pytsm.nn.summary import summarize
 
 Variant = Literal["decay", "mean", "forward", "simple", "simple_no_mask", "simple_no_gaps"]
 
 
+class _StateAndSummary(GRUDEncoder):
+    """GRU-D's last state, beside a dense layer on statistics of each variable."""
+
+    def __init__(self, scaling: Scaling, summary_size: int, **options: Any) -> None:
+        super().__init__(scaling, **options)
+        variables = len(scaling.variables)
+        # Values reach the gates' curved range at once, last values are trusted for long, and the
+        # pattern of gaps, which is easy to overfit, starts without a say.
+        for name, parameter in self.layer.named_parameters():
+            match name.removesuffix("_reverse"):
+                case "weight_ih":
+                    nn.init.normal_(parameter, std=min(1.0, 1.75 / variables**0.5))
+                case "weight_mh" | "weight_dh":
+                    nn.init.zeros_(parameter)
+                case "decay_x_weight":
+                    nn.init.uniform_(parameter, 0.001, 0.01)
+        self.summary = None
+        if summary_size:
+            self.summary = nn.Sequential(
+                nn.Dropout(self.layer.dropout),
+                nn.Linear(7 * variables + scaling.static_size, summary_size),
+                nn.GELU(),
+            )
+            self.width += summary_size
+
+    def forward(self, batch: Batch) -> Tensor:
+        state = super().forward(batch)
+        if self.summary is None:
+            return state
+        features = torch.cat([summarize(batch.x, batch.lengths).flatten(1), batch.static], 1)
+        return torch.cat([state, self.summary(features)], 1)
+
+
 class GRUDClassifier(EncoderClassifier):
-    """Classifies series with an ensemble of GRU-D networks."""
+    """Classifies series with an ensemble of GRU-D networks: binary, multi-class or multi-label.
+
+    Args:
+        hidden_size: The width of the recurrent state.
+        summary_size: The width of a dense layer on each variable's statistics and the static
+            features, which the head reads beside the state. With 0 the network is the paper's.
+        variant: GRU-D (``"decay"``) or one of the paper's baselines; see ``pytsm.nn.GRUD``.
+        num_layers: Stacked recurrent layers.
+        bidirectional: Also reads each series from its end.
+        dropout: On what enters the gates and the dense layer.
+        head_dropout: On what enters the head.
+        n_members: Networks in the ensemble. Each stops early on its own validation series.
+
+    The other options are those of every estimator; see docs/training.md.
+    """
 
     hidden_size: Count = 64
+    summary_size: Whole = 128
     variant: Variant = "decay"
     num_layers: Count = 1
     bidirectional: bool = False
     dropout: Fraction = 0.2
-    n_members: Count = 4
-    learning_rate: Positive = 4e-3
+    head_dropout: Fraction = 0.4
+    n_members: Count = 5
+    max_epochs: Count = 200
+    learning_rate: Positive = 3e-3
     weight_decay: NonNegative = 0.01
-    patience: Count | None = 3
+    patience: Count | Literal["auto"] | None = "auto"
 
     def _encoder(self) -> Encoder:
-        return GRUDEncoder(
+        return _StateAndSummary(
             self.scaling_,
-            self.hidden_size,
+            self.summary_size,
+            hidden_size=self.hidden_size,
             variant=self.variant,
             dropout=self.dropout,
             num_layers=self.num_layers,
@@ -33,4 +90,4 @@ class GRUDClassifier(EncoderClassifier):
         )
 
     def _settings(self) -> dict[str, Any]:
-        return {"max_gradient_norm": 1.0, "averaging": 0.1}
+        return {"max_gradient_norm": 1.0, "averaging": 0.2}

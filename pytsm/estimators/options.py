@@ -40,7 +40,7 @@ def rule_for(kind: Any) -> Rule:
     if origin is Annotated:
         return arguments[1]
     if origin is Literal:
-        text = f"one of {', '.join(map(repr, arguments))}"
+        text = "one of " * (len(arguments) > 1) + ", ".join(map(repr, arguments))
         return Rule(text, lambda v: np.isscalar(v) and v in arguments)
     if origin in (typing.Union, types.UnionType):
         rules = [rule_for(argument) for argument in arguments]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -59,7 +59,7 @@ def train(
     *,
     groups: Iterable[Group],
     max_epochs: int,
-    patience: int | None = None,
+    patience: int | Literal["auto"] | None = None,
     schedule: Callable[[float], float] | None = None,
     max_gradient_norm: float | None = None,
     averaging: float = 0.0,
@@ -74,7 +74,8 @@ def train(
         validate: Called after each epoch, in eval mode and without gradients. Lower is better.
             The best epoch's weights are restored; without it the last epoch's stay.
         groups: The parameters to train, with their learning rates.
-        patience: Stops after this many epochs without a better validation loss.
+        patience: Stops after this many epochs without a better validation loss. "auto" waits 3
+            epochs and 150 steps, since the epochs of a small data set are only a few steps.
         schedule: From the share of ``max_epochs`` done to a factor on the learning rates.
         averaging: If above 0, the weights that are validated and kept are a moving average over
             about this share of the steps taken so far.
@@ -119,6 +120,8 @@ def train(
             if average:
                 average.swap()
             report(epoch + 1, note)
+            if patience == "auto":
+                patience = max(3, round(150 / len(mine)))
             if patience is not None and epoch - history.best_epoch >= patience:
                 break
 
