@@ -1,0 +1,45 @@
+// Shares independent tasks among threads, each of which keeps its own scratch memory.
+#pragma once
+
+#include <omp.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "cpu/workspace.h"
+
+namespace pytsm {
+
+// Makes one Worker(arguments...) a thread, and calls run(task) on one of them for each task.
+template <class Worker, class Tasks, class... Arguments>
+void run_tasks(const Tasks& tasks, int threads, const Arguments&... arguments) {
+  const int64_t count = tasks.size();
+  if (count == 0) return;
+  // A team of changing size makes libgomp end and start threads, so spare ones just stand by.
+  const int busy = std::clamp<int64_t>(threads, 1, count);
+  std::vector<Worker> workers;
+  workers.reserve(busy);
+  for (int thread = 0; thread < busy; ++thread) workers.emplace_back(arguments...);
+  int64_t next = 0;
+#pragma omp parallel num_threads(std::max(threads, 1)) if (busy > 1)
+  if (const int thread = omp_get_thread_num(); thread < busy) {
+    [[maybe_unused]] const FlushDenormals flush;
+    for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count;) {
+      workers[thread].run(tasks[task]);
+    }
+  }
+}
+
+// Copies `rows` rows of `columns` floats. With `pad`, zeros fill each row to a whole vector.
+inline void copy_rows(const float* from, int64_t from_stride, float* to, int64_t to_stride,
+                      int64_t rows, int64_t columns, bool pad) {
+  for (int64_t row = 0; row < rows; ++row, from += from_stride, to += to_stride) {
+    for (int64_t i = 0; i < columns; i += simd::kLanes) {
+      const simd::Floats value = simd::load_first(from + i, columns - i);
+      simd::store_first(to + i, value, pad ? simd::kLanes : columns - i);
+    }
+  }
+}
+
+}  // namespace pytsm
