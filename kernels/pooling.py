@@ -1,0 +1,267 @@
+"""HiTANet's pooling, one sequence to a program. :mod:`pytsm.ops.pooling` gives the formula.
+
+Everything is computed in float32, whatever the type of ``hidden``. Time features and keys stay in
+registers; the backward pass builds them again.
+
+    hidden [N,E]   ages [N]   query [B,S]   gate [B,2]   local_weight [E]
+    time_weight, time_bias [F]   key_weight [S,F]   key_bias [S]   pooled [B,E]   weights [N,3]
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from pytsm.kernels.ragged import (
+    find_sequence,
+    jit_for_any_batch,
+    load_block,
+    load_vector,
+    padded,
+    store_block,
+    store_vector,
+)
+from torch import Tensor
+
+STEPS = tl.constexpr(16)  # visits taken at a time
+MAX_PROGRAMS = 1024  # of the backward pass: each keeps its own sums for the parameters
+
+
+@triton.jit
+def _keys(ages, time_weight, time_bias, key_weight, key_bias):
+    """Phases [STEPS,F], time features 1 - tanh(phase^2) [STEPS,F] and keys [STEPS,S]."""
+    phases = ages[:, None] * time_weight[None, :] + time_bias[None, :]
+    fading = tl.exp(-2 * phases * phases)
+    features = 2 * fading / (1 + fading)
+    keys = tl.dot(features, tl.trans(key_weight), input_precision="ieee") + key_bias[None, :]
+    return phases, features, tl.where(keys < 0, 0.0, keys)
+
+
+@triton.jit
+def _shares(gate):
+    """The softmax of two numbers."""
+    lead = tl.load(gate) - tl.load(gate + 1)
+    return tl.sigmoid(lead), tl.sigmoid(-lead)
+
+
+@triton.jit
+def _absorb(top, total, mixed, scores, h, count):
+    """One step of an online softmax over ``scores``, with its weighted sum of the rows of h."""
+    scores = tl.where(tl.arange(0, STEPS) < count, scores, float("-inf"))
+    new_top = tl.maximum(top, tl.max(scores, 0))
+    shrink, p = tl.exp(top - new_top), tl.exp(scores - new_top)
+    return new_top, total * shrink + tl.sum(p, 0), mixed * shrink + tl.sum(p[:, None] * h, 0)
+
+
+@jit_for_any_batch
+def forward_kernel(
+    hidden,
+    offsets,
+    ages,
+    query,
+    gate,
+    local_weight,
+    time_weight,
+    time_bias,
+    key_weight,
+    key_bias,
+    scores,
+    pooled,
+    weights,
+    rows: tl.int64,
+    sequences: tl.int64,
+    E: tl.constexpr,
+    F: tl.constexpr,
+    S: tl.constexpr,
+    PADDED_E: tl.constexpr,
+    PADDED_F: tl.constexpr,
+    PADDED_S: tl.constexpr,
+):
+    sequence = tl.program_id(0).to(tl.int64)
+    start, length = find_sequence(offsets, sequence, rows)
+    w_local = load_vector(local_weight, E, PADDED_E)
+    w_time, b_time = load_vector(time_weight, F, PADDED_F), load_vector(time_bias, F, PADDED_F)
+    w_key = load_block(key_weight, S, F, F, PADDED_S, PADDED_F)
+    b_key = load_vector(key_bias, S, PADDED_S)
+    q = load_vector(query + sequence * S, S, PADDED_S) * S**-0.5
+
+    local_top, global_top = float("-inf"), float("-inf")
+    local_total, global_total = 0.0, 0.0
+    local_mix, global_mix = tl.zeros([PADDED_E], tl.float32), tl.zeros([PADDED_E], tl.float32)
+    for step in range(0, length, STEPS):
+        row, count = start + step, length - step
+        h = load_block(hidden + row * E, count, E, E, STEPS, PADDED_E).to(tl.float32)
+        _, _, keys = _keys(load_vector(ages + row, count, STEPS), w_time, b_time, w_key, b_key)
+        local_scores, global_scores = tl.sum(h * w_local[None, :], 1), tl.sum(keys * q[None, :], 1)
+        store_vector(scores + row, count, local_scores)
+        store_vector(scores + rows + row, count, global_scores)
+        local_top, local_total, local_mix = _absorb(
+            local_top, local_total, local_mix, local_scores, h, count
+        )
+        global_top, global_total, global_mix = _absorb(
+            global_top, global_total, global_mix, global_scores, h, count
+        )
+
+    # A softmax's total is at least 1 unless the sequence is empty.
+    local_scale = 1 / tl.where(length > 0, local_total, 1.0)
+    global_scale = 1 / tl.where(length > 0, global_total, 1.0)
+    local_share, global_share = _shares(gate + 2 * sequence)
+    mix = local_share * local_scale * local_mix + global_share * global_scale * global_mix
+    store_vector(pooled + sequence * E, E, mix)
+
+    tl.debug_barrier()  # a thread may now read scores that another one wrote
+    for step in range(0, length, STEPS):
+        row, count = start + step, length - step
+        alpha = tl.exp(load_vector(scores + row, count, STEPS) - local_top) * local_scale
+        beta = tl.exp(load_vector(scores + rows + row, count, STEPS) - global_top) * global_scale
+        store_vector(weights + 3 * row, count, alpha, 3)
+        store_vector(weights + 3 * row + 1, count, beta, 3)
+        store_vector(weights + 3 * row + 2, count, local_share * alpha + global_share * beta, 3)
+
+
+@triton.jit
+def _weights_and_gradients(weights, grad_weights, count, h, grad_mix, local_share, global_share):
+    """alpha and beta of a block, and the gradients of alpha, beta and the fused weight."""
+    alpha, beta = load_vector(weights, count, STEPS, 3), load_vector(weights + 1, count, STEPS, 3)
+    grad_fused = tl.sum(h * grad_mix[None, :], 1) + load_vector(grad_weights + 2, count, STEPS, 3)
+    grad_alpha = local_share * grad_fused + load_vector(grad_weights, count, STEPS, 3)
+    grad_beta = global_share * grad_fused + load_vector(grad_weights + 1, count, STEPS, 3)
+    return alpha, beta, grad_alpha, grad_beta, grad_fused
+
+
+@jit_for_any_batch
+def backward_kernel(
+    hidden,
+    offsets,
+    ages,
+    query,
+    gate,
+    local_weight,
+    time_weight,
+    time_bias,
+    key_weight,
+    key_bias,
+    weights,
+    grad_pooled,
+    grad_weights,
+    grad_hidden,
+    grad_query,
+    grad_gate,
+    grad_parameters,
+    rows: tl.int64,
+    sequences: tl.int64,
+    E: tl.constexpr,
+    F: tl.constexpr,
+    S: tl.constexpr,
+    PADDED_E: tl.constexpr,
+    PADDED_F: tl.constexpr,
+    PADDED_S: tl.constexpr,
+):
+    """Each program's row of ``grad_parameters`` holds its sums for the five parameters in turn."""
+    w_local = load_vector(local_weight, E, PADDED_E)
+    w_time, b_time = load_vector(time_weight, F, PADDED_F), load_vector(time_bias, F, PADDED_F)
+    w_key = load_block(key_weight, S, F, F, PADDED_S, PADDED_F)
+    b_key = load_vector(key_bias, S, PADDED_S)
+    grad_w_local = tl.zeros([PADDED_E], tl.float32)
+    grad_w_time, grad_b_time = tl.zeros([PADDED_F], tl.float32), tl.zeros([PADDED_F], tl.float32)
+    grad_w_key = tl.zeros([PADDED_S, PADDED_F], tl.float32)
+    grad_b_key = tl.zeros([PADDED_S], tl.float32)
+
+    program = tl.program_id(0).to(tl.int64)
+    for sequence in range(program, sequences, tl.num_programs(0)):
+        start, length = find_sequence(offsets, sequence, rows)
+        q = load_vector(query + sequence * S, S, PADDED_S) * S**-0.5
+        grad_mix = load_vector(grad_pooled + sequence * E, E, PADDED_E).to(tl.float32)
+        local_share, global_share = _shares(gate + 2 * sequence)
+
+        # Each softmax's backward pass starts from the mean of its incoming gradient.
+        local_mean, global_mean, grad_lead = 0.0, 0.0, 0.0
+        for step in range(0, length, STEPS):
+            row, count = start + step, length - step
+            h = load_block(hidden + row * E, count, E, E, STEPS, PADDED_E).to(tl.float32)
+            alpha, beta, grad_alpha, grad_beta, grad_fused = _weights_and_gradients(
+                weights + 3 * row,
+                grad_weights + 3 * row,
+                count,
+                h,
+                grad_mix,
+                local_share,
+                global_share,
+            )
+            local_mean += tl.sum(alpha * grad_alpha, 0)
+            global_mean += tl.sum(beta * grad_beta, 0)
+            grad_lead += tl.sum((alpha - beta) * grad_fused, 0) * local_share * global_share
+        tl.store(grad_gate + 2 * sequence, grad_lead)
+        tl.store(grad_gate + 2 * sequence + 1, -grad_lead)
+
+        grad_q = tl.zeros([PADDED_S], tl.float32)
+        for step in range(0, length, STEPS):
+            row, count = start + step, length - step
+            h = load_block(hidden + row * E, count, E, E, STEPS, PADDED_E).to(tl.float32)
+            alpha, beta, grad_alpha, grad_beta, _ = _weights_and_gradients(
+                weights + 3 * row,
+                grad_weights + 3 * row,
+                count,
+                h,
+                grad_mix,
+                local_share,
+                global_share,
+            )
+            grad_local = (alpha * (grad_alpha - local_mean))[:, None]
+            grad_global = (beta * (grad_beta - global_mean))[:, None]
+            fused = (local_share * alpha + global_share * beta)[:, None]
+            grad_h = fused * grad_mix[None, :] + grad_local * w_local[None, :]
+            store_block(grad_hidden + row * E, count, E, E, grad_h)
+            grad_w_local += tl.sum(grad_local * h, 0)
+
+            age = load_vector(ages + row, count, STEPS)
+            phases, features, keys = _keys(age, w_time, b_time, w_key, b_key)
+            grad_q += tl.sum(grad_global * keys, 0)
+            grad_keys = tl.where(keys > 0, grad_global * q[None, :], 0.0)
+            grad_b_key += tl.sum(grad_keys, 0)
+            grad_w_key = tl.dot(tl.trans(grad_keys), features, grad_w_key, input_precision="ieee")
+            grad_features = tl.dot(grad_keys, w_key, input_precision="ieee")
+            grad_phases = grad_features * features * (features - 2) * 2 * phases
+            grad_w_time += tl.sum(grad_phases * age[:, None], 0)
+            grad_b_time += tl.sum(grad_phases, 0)
+        store_vector(grad_query + sequence * S, S, grad_q * S**-0.5)
+
+    sums = grad_parameters + program * (E + 2 * F + S * F + S)
+    store_vector(sums, E, grad_w_local)
+    store_vector(sums + E, F, grad_w_time)
+    store_vector(sums + E + F, F, grad_b_time)
+    store_block(sums + E + 2 * F, S, F, F, grad_w_key)
+    store_vector(sums + E + 2 * F + S * F, S, grad_b_key)
+
+
+def _launch(kernel: Any, programs: int, buffers: dict[str, Tensor]) -> None:
+    rows, width = buffers["hidden"].shape
+    key_size, features = buffers["key_weight"].shape
+    with torch.cuda.device_of(buffers["hidden"]):
+        kernel[(programs,)](
+            **{name: buffers[name] for name in kernel.arg_names if name in buffers},
+            rows=rows,
+            sequences=len(buffers["query"]),
+            E=width,
+            F=features,
+            S=key_size,
+            PADDED_E=padded(width),
+            PADDED_F=padded(features),
+            PADDED_S=padded(key_size),
+            num_warps=8,
+            num_stages=1,
+        )
+
+
+def forward(buffers: dict[str, Tensor]) -> None:
+    """Fills ``pooled`` and ``weights``. Buffers are contiguous and named as in the kernels."""
+    scores = buffers["ages"].new_empty(2, len(buffers["ages"]))
+    _launch(forward_kernel, len(buffers["query"]), {**buffers, "scores": scores})
+
+
+def backward(buffers: dict[str, Tensor]) -> None:
+    """Fills the gradients; ``grad_parameters`` is the five parameters', flattened and joined."""
+    programs, total = min(len(buffers["query"]), MAX_PROGRAMS), buffers["grad_parameters"]
+    sums = total.new_empty(programs, len(total))
+    _launch(backward_kernel, programs, {**buffers, "grad_parameters": sums})
+    torch.sum(sums, 0, out=total)
