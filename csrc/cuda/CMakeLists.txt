@@ -24,7 +24,8 @@ endif()
 file(GLOB cuda_sources CONFIGURE_DEPENDS csrc/cuda/*.cu csrc/bindings/cuda/*.cpp)
 pybind11_add_module(_cuda NO_EXTRAS csrc/bindings/module.cpp ${cuda_sources})
 target_compile_definitions(_cuda PRIVATE PYTSM_MODULE=_cuda)
-target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
+target_compile_options(_cuda PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>
+                                     $<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr -ftz=true>)
 # Hidden symbols keep this copy of the runtime apart from torch's.
 target_link_options(_cuda PRIVATE LINKER:--exclude-libs,ALL)
 set_target_properties(_cuda PROPERTIES CUDA_STANDARD 20 CUDA_VISIBILITY_PRESET hidden

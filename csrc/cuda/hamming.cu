@@ -1,5 +1,6 @@
 #include "cuda/hamming.h"
 #include "cuda/launch.cuh"
+#include "cuda/prefix_sum.cuh"
 
 namespace pytsm::cuda {
 
@@ -126,23 +127,6 @@ struct ChooseMemory {
   int digit, rank;
 };
 
-// The sum of `value` over the block's earlier threads.
-__device__ __forceinline__ int sum_before(int value) {
-  int* warp_sums = shared<ChooseMemory>()->warp_sums;
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  int sum = value;
-#pragma unroll
-  for (int step = 1; step < kWarp; step *= 2) {
-    const int earlier = __shfl_up_sync(kAllLanes, sum, step);
-    if (lane >= step) sum += earlier;
-  }
-  if (lane == kWarp - 1) warp_sums[warp] = sum;
-  __syncthreads();
-  for (int w = 0; w < warp; ++w) sum += warp_sums[w];
-  __syncthreads();
-  return sum - value;
-}
-
 // Calls `visit(tile, minimum)` in order, each warp on a run of its own. Minima are capped at
 // radius + 1, which is also what a lane past the end gets.
 template <class Visit>
@@ -178,7 +162,8 @@ __global__ void __launch_bounds__(kChooseThreads) hamming_choose(HammingSearch s
         if (digit < kChooseThreads) atomicAdd(memory.histogram + digit, 1);
       });
       __syncthreads();
-      const int count = memory.histogram[threadIdx.x], earlier = sum_before(count);
+      const int count = memory.histogram[threadIdx.x],
+                earlier = sum_before(count, memory.warp_sums);
       if (earlier < rank && rank <= earlier + count) {
         memory.digit = threadIdx.x;
         memory.rank = rank - earlier;
@@ -195,8 +180,8 @@ __global__ void __launch_bounds__(kChooseThreads) hamming_choose(HammingSearch s
     below += minimum < cutoff;
     equal += minimum == cutoff;
   });
-  below = __shfl_sync(kAllLanes, sum_before(below), 0);
-  equal = __shfl_sync(kAllLanes, sum_before(equal), 0);
+  below = __shfl_sync(kAllLanes, sum_before(below, memory.warp_sums), 0);
+  equal = __shfl_sync(kAllLanes, sum_before(equal, memory.warp_sums), 0);
 
   int32_t* chosen = s.chosen + int64_t(blockIdx.x) * (2 + s.capacity);
   const unsigned earlier_lanes = (1u << threadIdx.x % kWarp) - 1;
@@ -302,12 +287,12 @@ static void sort_pass(const HammingSearch& s, Queue queue) {
 
 void hamming_count(const HammingSearch& s, Queue queue) {
   fill_bytes(queue, s.minima, int64_t(s.query_count) * s.tiles, 0x7f);
-  const dim3 blocks(divide_up(s.row_count, kScanThreads * kScanRows),
-                    divide_up(s.query_count, kScanQueries));
+  const Shape scan{.blocks = divide_up(s.row_count, kScanThreads * kScanRows),
+                   .threads = kScanThreads,
+                   .blocks_down = divide_up(s.query_count, kScanQueries)};
   with_word(s, [&](auto word) {
     using Word = decltype(word);
-    launch(queue, s.query_count == 1 ? hamming_scan<Word, 1> : hamming_scan<Word, 4>,
-           {blocks, kScanThreads}, s);
+    launch(queue, s.query_count == 1 ? hamming_scan<Word, 1> : hamming_scan<Word, 4>, scan, s);
   });
   launch(queue, hamming_choose, {s.query_count, kChooseThreads, sizeof(ChooseMemory)}, s);
   fill_bytes(queue, s.counts, int64_t(s.query_count) * (s.radius + 1) * s.segments, 0);

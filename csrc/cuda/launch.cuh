@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <stdexcept>
 #include <string>
+#include <type_traits>
 
 #include "cuda/queue.h"
 
@@ -47,14 +48,18 @@ void fill_bytes(Queue queue, T* buffer, int64_t count, int byte) {
 }
 
 struct Shape {
-  dim3 blocks;
-  unsigned threads;
+  int64_t blocks;  // along x
+  int threads;
   size_t shared_bytes = 0;
+  int blocks_down = 1;       // along y
   bool cooperative = false;  // all blocks run at once, and may wait for each other
 };
 
 template <class... Arguments>
-void launch(Queue queue, void (*kernel)(Arguments...), Shape shape, Arguments... arguments) {
+void launch(Queue queue, void (*kernel)(Arguments...), Shape shape,
+            std::type_identity_t<Arguments>... arguments) {
+  if (shape.blocks == 0) return;
+  if (shape.blocks > INT32_MAX) throw std::length_error("the input is too large for one launch");
   check(cudaSetDevice(queue.device));
   if (shape.shared_bytes > 48 * 1024) {
     // Always the device's whole allowance: another thread may be about to launch with more.
@@ -65,7 +70,7 @@ void launch(Queue queue, void (*kernel)(Arguments...), Shape shape, Arguments...
   cooperative.id = cudaLaunchAttributeCooperative;
   cooperative.val.cooperative = 1;
   cudaLaunchConfig_t config{};
-  config.gridDim = shape.blocks;
+  config.gridDim = dim3(shape.blocks, shape.blocks_down);
   config.blockDim = shape.threads;
   config.dynamicSmemBytes = shape.shared_bytes;
   config.stream = cudaStream_t(queue.stream);

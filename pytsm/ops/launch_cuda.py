@@ -1,14 +1,12 @@
 """Starts the CUDA module's kernels where torch would start its own."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
 from pytsm.ops import backends
 
 
-def launch(function: str, buffers: Mapping[str, Tensor | None], *settings: int) -> None:
+def launch(function: str, buffers: dict[str, Tensor | None], *settings: object) -> None:
     """Calls ``function`` on the buffers' GPU and on torch's current stream there. Never waits."""
     devices = {buffer.get_device() for buffer in buffers.values() if buffer is not None}
     if len(devices) != 1:

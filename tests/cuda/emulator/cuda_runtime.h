@@ -13,6 +13,7 @@
 #define __device__
 #define __global__ __attribute__((visibility("default")))  // so that a launch can be named
 #define __shared__
+#define __grid_constant__
 #define __forceinline__ inline
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...)
@@ -26,6 +27,9 @@ struct alignas(8) uint2 {
 };
 struct alignas(16) uint4 {
   unsigned x, y, z, w;
+};
+struct float3 {
+  float x, y, z;
 };
 struct alignas(16) float4 {
   float x, y, z, w;
@@ -85,6 +89,9 @@ T atomicAdd(T* address, std::type_identity_t<T> value) {
 }
 inline int atomicMin(int* address, int value) {
   return std::exchange(*address, std::min(*address, value));
+}
+inline int atomicMax(int* address, int value) {
+  return std::exchange(*address, std::max(*address, value));
 }
 
 using std::isfinite, std::isinf, std::isnan, std::max, std::min;
