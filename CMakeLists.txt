@@ -39,8 +39,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mbmi -mbmi2 -mpopcnt)
   add_cpu_module(baseline -msse4.2 -mpopcnt)
   add_cpu_module(avx2 ${avx2_flags})
+  # bfloat16 instructions come only from intrinsics, which matmul.cpp guards at run time.
   add_cpu_module(avx512 ${avx2_flags} -mavx512f -mavx512bw -mavx512dq -mavx512vl
-                 -mavx512vpopcntdq -mavx512bitalg -mprefer-vector-width=512)
+                 -mavx512vpopcntdq -mavx512bitalg -mavx512bf16 -mprefer-vector-width=512)
 else()
   add_cpu_module(baseline)
 endif()

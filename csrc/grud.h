@@ -32,6 +32,7 @@ struct Inputs {
   const float* last;       // [B,D] or null
   const float* mean;       // [D] or null
   Parameters<const float> parameters;
+  bool bfloat16;  // the products may round their factors to bfloat16
 
   constexpr int64_t length(int64_t row) const { return lengths ? lengths[row] : steps; }
   // How many inputs the gates see: the filled values, then the mask and the gaps if they are used.

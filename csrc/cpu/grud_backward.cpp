@@ -27,9 +27,8 @@ class Transposed {
     }
   }
 
-  void apply(Left left, const Rows& result, int64_t rows) const {
-    matmul(left, panels_, {result[0], result.stride}, rows, panels_.depth, columns_);
-  }
+  Panels panels() const { return panels_; }
+  int64_t columns() const { return columns_; }
 
  private:
   const float* const weights_;
@@ -43,6 +42,17 @@ struct Weights {
       : input(in.parameters.weight_ih, 3, in.size, in.variables),
         reset_update(in.parameters.weight_hh, 2, in.size, in.size),
         candidate(in.parameters.weight_hh + 2 * in.size * in.size, 1, in.size, in.size) {}
+
+  // Every thread of the team calls this, and packs a part.
+  void pack(Format format) const {
+    const auto all = {&input, &reset_update, &candidate};
+    int turn = 0;
+    for (const Transposed* map : all) map->pack(turn, omp_get_thread_num(), omp_get_num_threads());
+#pragma omp barrier
+    if (format == Format::kFloats) return;
+    for (const Transposed* map : all) pair_panels(map->panels(), map->columns());
+  }
+
   const Transposed input, reset_update, candidate;
 };
 
@@ -101,10 +111,12 @@ class BackwardPass : Cell {
       for_each_row([&](int64_t n, int64_t i, int64_t at) {
         write_features(n, i, in_.x + at * variables_, saved + n * width);
       });
+      if (io_.grad_x || io_.grad_last || in_.parameters.decay_x_weight) {
+        apply(weights_.input, {grad_gates_[0], grad_gates_.stride}, grad_filled_, chunk.rows());
+        for_each_row(
+            [&](int64_t n, int64_t i, int64_t at) { unfill(n, i, at, saved + n * width); });
+      }
       add_to_sums(chunk.rows(), saved);
-      if (!io_.grad_x && !io_.grad_last && !in_.parameters.decay_x_weight) continue;
-      weights_.input.apply({grad_gates_[0], grad_gates_.stride}, grad_filled_, chunk.rows());
-      for_each_row([&](int64_t n, int64_t i, int64_t at) { unfill(n, i, at, saved + n * width); });
     }
     for (size_t i = 0; i < slab.size(); ++i) finish_row(i, slab[i]);
   }
@@ -150,8 +162,8 @@ class BackwardPass : Cell {
       }
     }
 
-    weights_.candidate.apply({grad_gates_[first] + 2 * padded, grad_gates_.stride}, grad_fed_,
-                             count);
+    apply(weights_.candidate, {grad_gates_[first] + 2 * padded, grad_gates_.stride}, grad_fed_,
+          count);
     for (int64_t i = 0; i < count; ++i) {
       const float *const save = saved + i * layout_.width, *const keep = keep_hidden(i);
       const float *const grad_fed = grad_fed_[i], *const fed = fed_[first + i];
@@ -167,7 +179,7 @@ class BackwardPass : Cell {
       }
     }
 
-    weights_.reset_update.apply({grad_gates_[first], grad_gates_.stride}, grad_fed_, count);
+    apply(weights_.reset_update, {grad_gates_[first], grad_gates_.stride}, grad_fed_, count);
     for (int64_t i = 0; i < count; ++i) {
       const float *const save = saved + i * layout_.width, *const keep = keep_hidden(i);
       const float *const grad_fed = grad_fed_[i], *const decayed = decayed_[i];
@@ -181,11 +193,24 @@ class BackwardPass : Cell {
     }
   }
 
+  void apply(const Transposed& weights, Left left, const Rows& result, int64_t rows) const {
+    multiply(left, weights.panels(), {result[0], result.stride}, rows, weights.columns(),
+             Into::kReplace);
+  }
+
+  // Adds the chunk's part of each map's gradient. Leaves `grad_gates_` undefined.
   void add_to_sums(int64_t rows, const float* saved) {
+    const bool paired = plan_.format() == Format::kPairs;
+    if (paired)
+      pair_rows(grad_gates_[0], grad_gates_.stride, {grad_gates_[0], grad_gates_.stride}, rows,
+                4 * padded_);
     const auto add = [&](MapName name, const float* inputs, int64_t stride, int64_t first_gate) {
-      matmul({inputs, 1, stride}, {grad_gates_[0] + first_gate * padded_, grad_gates_.stride},
-             {sums_[name][0], sums_[name].stride}, maps_[name].depth(), rows,
-             maps_[name].gates * padded_, Into::kAdd);
+      const int64_t depth = maps_[name].depth();
+      if (paired) pair_rows(inputs, stride, {pairs_[0], pairs_.stride}, rows, depth);
+      matmul(paired ? Left{pairs_[0], 1, pairs_.stride} : Left{inputs, 1, stride},
+             {grad_gates_[0] + first_gate * padded_, grad_gates_.stride},
+             {sums_[name][0], sums_[name].stride}, depth, paired ? (rows + 1) / 2 : rows,
+             maps_[name].gates * padded_, Into::kAdd, plan_.format());
     };
     add(kInput, features_[0], features_.stride, 0);
     add(kResetUpdate, fed_[0], fed_.stride, 0);
@@ -280,15 +305,10 @@ void backward(const Inputs& inputs, const Backward& buffers, int threads) {
 #pragma omp parallel num_threads(threads) if (plan.shares() > 1)
   {
     [[maybe_unused]] const FlushDenormals flush;
-    const int thread = omp_get_thread_num(), team = omp_get_num_threads();
-    int turn = 0;
-    for (const Transposed* map : {&weights.input, &weights.reset_update, &weights.candidate}) {
-      map->pack(turn, thread, team);
-    }
-#pragma omp barrier
+    weights.pack(plan.format());
 #pragma omp for schedule(static, 1)
     for (int share = 0; share < plan.shares(); ++share) passes[share].run(share);
-    write_gradients(inputs, buffers.gradients, passes, thread, team);
+    write_gradients(inputs, buffers.gradients, passes, omp_get_thread_num(), omp_get_num_threads());
   }
 }
 

@@ -61,12 +61,12 @@ struct SavedLayout {
       : decay(3 * round_up(size)),
         last(decay + round_up(size)),
         delta(last + round_up(variables)),
-        width(Rows::stride_for(delta + variables + 2)),
+        width(Rows::stride_for(4 * round_up(size, 16) + round_up(variables, 16) + variables + 2)),
         shares(width - 1) {}
   const int64_t decay;  // gh; -1 where the relu is off, so that backward can tell
   const int64_t last;   // the last observed values, this step's included
   const int64_t delta;  // followed by a 1, for the bias of kDecay
-  const int64_t width;
+  const int64_t width;  // the same on every instruction set, since exported programs record it
   const int64_t
       shares;  // in the first row: how many shares forward made, which fixes the rows' order
 };
@@ -87,6 +87,16 @@ inline void prefetch_row(const float* row, int64_t count) {
   for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(row + i);
 }
 
+// Turns packed weights into pairs, in place. Every thread of the team calls this.
+inline void pair_panels(Panels panels, int64_t columns) {
+#pragma omp for
+  for (int64_t column = 0; column < columns; column += kPanel) {
+    float* const panel = panels.at(0, column);
+    pair_rows(panel, kPanel, {panel, kPanel}, panels.depth,
+              std::min<int64_t>(kPanel, columns - column));
+  }
+}
+
 // One thread's buffers that both passes fill in the same way.
 class Cell {
  protected:
@@ -101,10 +111,24 @@ class Cell {
         layout_(variables_, size_),
         per_variable_(3, variables_),
         keep_(slab_rows_, 3 * round_up(variables_) + padded_),
-        features_(chunk_rows_, inputs.features() + kLanes) {
+        features_(chunk_rows_, inputs.features() + kLanes),
+        pairs_(plan.format() == Format::kPairs ? chunk_rows_ : 0,
+               std::max(inputs.features() + kLanes, 3 * padded_)) {
     load_row(per_variable_[0], inputs.mean, variables_);
     load_row(per_variable_[1], inputs.parameters.decay_x_weight, variables_);
     load_row(per_variable_[2], inputs.parameters.decay_x_bias, variables_);
+  }
+
+  // result = or += left * weights, in the plan's format.
+  void multiply(Left left, Panels weights, Result result, int64_t rows, int64_t columns,
+                Into into) const {
+    int64_t depth = weights.depth;
+    if (plan_.format() == Format::kPairs) {
+      pair_columns(left.data, left.row_stride, {pairs_[0], pairs_.stride}, rows, depth);
+      left = {pairs_[0], pairs_.stride};
+      depth = (depth + 1) / 2;
+    }
+    matmul(left, weights, result, rows, depth, columns, into, plan_.format());
   }
 
   const float* mean() const { return per_variable_[0]; }
@@ -163,6 +187,7 @@ class Cell {
   Rows per_variable_;  // mean, decay_x_weight, decay_x_bias
   Rows keep_;          // [slab] the three paths', then the state's
   Rows features_;      // [chunk] u, m, delta as far as used, after dropout; then 1
+  Rows pairs_;         // [chunk] a product's left factor in bfloat16
 };
 
 }  // namespace pytsm::grud

@@ -1,8 +1,6 @@
 #include <omp.h>
 
 #include <cmath>
-#include <limits>
-#include <type_traits>
 
 #include "cpu/grud_cell.h"
 
@@ -22,21 +20,27 @@ class Weights {
     }
   }
 
-  // Packs this thread's part: every `threads`-th block.
-  void pack(int thread, int threads) const {
+  // Every thread of the team calls this, and packs a part.
+  void pack(Format format) const {
+    if (!packed_) return;
+    const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
     int turn = 0;
-    for (int name = 0; packed_ && name < kMaps; ++name) {
+    for (int name = 0; name < kMaps; ++name) {
       maps_[name].for_each_block(size_, [&](auto weights, auto depth, auto input, auto unit) {
         if (turn++ % threads != thread) return;
         pack_transposed(weights, size_, depth, panels_[name], input, unit);
       });
     }
+#pragma omp barrier
+    if (format == Format::kFloats) return;
+    for (int name = 0; name < kMaps; ++name) pair_panels(panels_[name], columns(name));
   }
 
-  void apply(MapName name, Left left, Result result, int64_t rows, Into into) const {
-    if (packed_) {
-      return matmul(left, panels_[name], result, rows, panels_[name].depth, columns(name), into);
-    }
+  bool packed() const { return packed_; }
+  Panels panels(MapName name) const { return panels_[name]; }
+  int64_t columns(int name) const { return maps_[name].gates * round_up(size_); }
+
+  void apply_unpacked(MapName name, Left left, Result result, int64_t rows, Into into) const {
     maps_[name].for_each_block(size_, [&](auto weights, auto depth, auto input, auto unit) {
       matmul_transposed({left.data + input, left.row_stride}, weights,
                         {result.data + unit, result.row_stride}, rows, depth, size_,
@@ -47,33 +51,12 @@ class Weights {
  private:
   static constexpr int64_t kFewSteps = 2;  // up to here, packing costs more than it saves
 
-  int64_t columns(int name) const { return maps_[name].gates * round_up(size_); }
-
   const std::array<Map<const float>, kMaps> maps_;
   const int64_t size_;
   const bool packed_;
   Scratch storage_[kMaps];
   Panels panels_[kMaps] = {};
 };
-
-// The time of a row that has had no step yet.
-template <class Time>
-constexpr Time kNoTime = std::is_integral_v<Time> ? std::numeric_limits<Time>::min()
-                                                  : std::numeric_limits<Time>::quiet_NaN();
-
-// Moves `time` to a row's next step. Returns the time that passed: negative or not finite if bad.
-template <class Time>
-float tick(Time& time, const Time* next) {
-  const bool fresh = time != time || time == kNoTime<Time>;
-  const Time now = next ? *next : fresh ? 0 : time + 1, before = fresh ? now : time;
-  time = now;
-  if constexpr (std::is_integral_v<Time>) {
-    Time passed;
-    return __builtin_sub_overflow(now, before, &passed) ? -1 : passed;
-  } else {
-    return now - before;
-  }
-}
 
 template <class Time>
 class ForwardPass : Cell {
@@ -100,11 +83,10 @@ class ForwardPass : Cell {
           observe(n, i, slab[i] * in_.steps + chunk.begin + s, saved + n * width);
         }
       }
-      weights_.apply(kInput, {features_[0], features_.stride}, {saved, width}, chunk.rows(),
-                     Into::kReplace);
+      apply(kInput, {features_[0], features_.stride}, {saved, width}, chunk.rows(), Into::kReplace);
       if (in_.parameters.decay_h_weight) {
-        weights_.apply(kDecay, {saved + layout_.delta, width}, {saved + layout_.decay, width},
-                       chunk.rows(), Into::kReplace);
+        apply(kDecay, {saved + layout_.delta, width}, {saved + layout_.decay, width}, chunk.rows(),
+              Into::kReplace);
       }
       for (int64_t s = 0; s < chunk.count; ++s) {
         step(slab.first(chunk.running(s)), chunk.begin + s, saved + chunk.first[s] * width);
@@ -116,12 +98,17 @@ class ForwardPass : Cell {
   bool good() const { return !bad_time_ && sum(infinities_) == 0; }
 
  private:
+  void apply(MapName name, Left left, Result result, int64_t rows, Into into) const {
+    if (!weights_.packed()) return weights_.apply_unpacked(name, left, result, rows, into);
+    multiply(left, weights_.panels(name), result, rows, weights_.columns(name), into);
+  }
+
   void start_row(int64_t i, int64_t row) {
     load_keep(i, row);
     load_row(hidden_[i], row_of(in_.hidden, row, size_), size_);
     load_row(last_[i], in_.last ? in_.last + row * variables_ : in_.mean, variables_);
     load_row(gap_[i], row_of(out_.gap, row, variables_), variables_);
-    time_[i] = clock_.time ? clock_.time[row] : kNoTime<Time>;
+    time_[i] = clock_.time ? clock_.time[row] : no_time<Time>();
   }
 
   void finish_row(int64_t i, int64_t row) {
@@ -138,7 +125,7 @@ class ForwardPass : Cell {
   // chunk's row n, and writes its features.
   void observe(int64_t n, int64_t i, int64_t at, float* saved) {
     const int64_t count = variables_;
-    const float passed = tick(time_[i], clock_.times ? clock_.times + at : nullptr);
+    const float passed = advance(time_[i], clock_.times ? clock_.times + at : nullptr);
     bad_time_ |= !(passed >= 0 && std::isfinite(passed));
     const float* const x = in_.x + at * count;
     prefetch_row(x + count, count);
@@ -186,7 +173,7 @@ class ForwardPass : Cell {
       }
     }
 
-    weights_.apply(kResetUpdate, fed_left, {saved, width}, count, Into::kAdd);
+    apply(kResetUpdate, fed_left, {saved, width}, count, Into::kAdd);
     for (int64_t i = 0; i < count; ++i) {
       if (out_.output) prefetch_row(output_of(i), size);
       float *const gates = saved + i * width, *const fed = fed_[i];
@@ -198,7 +185,7 @@ class ForwardPass : Cell {
       }
     }
 
-    weights_.apply(kCandidate, fed_left, {saved + 2 * padded, width}, count, Into::kAdd);
+    apply(kCandidate, fed_left, {saved + 2 * padded, width}, count, Into::kAdd);
     for (int64_t i = 0; i < count; ++i) {
       float *const gates = saved + i * width, *const hidden = hidden_[i];
       float* const output = out_.output ? output_of(i) : nullptr;
@@ -245,8 +232,7 @@ bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buff
 #pragma omp parallel num_threads(threads) if (plan.shares() > 1)
   {
     [[maybe_unused]] const FlushDenormals flush;
-    weights.pack(omp_get_thread_num(), omp_get_num_threads());
-#pragma omp barrier
+    weights.pack(plan.format());
 #pragma omp for schedule(static, 1) nowait
     for (int share = 0; share < plan.shares(); ++share) {
       plan.for_each_slab(

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "cpu/grud.h"
+#include "cpu/matmul.h"
 
 namespace pytsm::grud {
 
@@ -90,6 +91,12 @@ class Plan {
     std::partial_sum(loads, offsets_.end(), loads);
   }
 
+  // Below this width, rounding the factors to bfloat16 costs most of what it saves.
+  Format format() const {
+    constexpr int64_t kLeastSize = 32;
+    return inputs_.bfloat16 && inputs_.size >= kLeastSize && has_fast_pairs() ? Format::kPairs
+                                                                              : Format::kFloats;
+  }
   int shares() const { return shares_.size(); }
   int64_t real_steps() const { return offsets_.back(); }
 

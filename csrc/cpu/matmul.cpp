@@ -9,7 +9,15 @@ namespace {
 
 using namespace simd;
 
-template <Into kInto, int kRows, int kVectors>
+template <Format kFormat>
+Floats multiply_add(Floats a, Floats b, Floats sum) {
+#ifdef __AVX512BF16__
+  if (kFormat == Format::kPairs) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#endif
+  return sum + a * b;
+}
+
+template <Format kFormat, Into kInto, int kRows, int kVectors>
 [[gnu::always_inline]] inline void tile(Left left, Right right, Result result, int64_t depth) {
   Floats sums[kRows][kVectors] = {};
 #pragma GCC unroll 8
@@ -33,7 +41,8 @@ template <Into kInto, int kRows, int kVectors>
     for (int r = 0; r < kRows; ++r) {
       const Floats factor = splat(a[r * a_row]);
 #pragma GCC unroll 8
-      for (int v = 0; v < kVectors; ++v) sums[r][v] += factor * column[v];
+      for (int v = 0; v < kVectors; ++v)
+        sums[r][v] = multiply_add<kFormat>(factor, column[v], sums[r][v]);
     }
   }
   float* c = result.data;
@@ -48,25 +57,24 @@ template <Into kInto, int kRows, int kVectors>
 }
 
 // `count` tiles, one below another.
-template <int kRows, int kVectors>
+template <Format kFormat, int kRows, int kVectors>
 void tiles(Left& left, const Right& right, Result& result, int64_t depth, int64_t count,
            Into into) {
   for (; count > 0; --count) {
     if (into == Into::kAdd) {
-      tile<Into::kAdd, kRows, kVectors>(left, right, result, depth);
+      tile<kFormat, Into::kAdd, kRows, kVectors>(left, right, result, depth);
     } else {
-      tile<Into::kReplace, kRows, kVectors>(left, right, result, depth);
+      tile<kFormat, Into::kReplace, kRows, kVectors>(left, right, result, depth);
     }
     left.data += kRows * left.row_stride;
     result.data += kRows * result.row_stride;
   }
 }
 
-template <int... kIndex>
+template <Format kFormat, int... kIndex>
 constexpr auto all_tiles(std::integer_sequence<int, kIndex...>) {
-  return std::array{tiles<kIndex / kPanelVectors + 1, kIndex % kPanelVectors + 1>...};
+  return std::array{tiles<kFormat, kIndex / kPanelVectors + 1, kIndex % kPanelVectors + 1>...};
 }
-constexpr auto kTiles = all_tiles(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
 
 // Alternating lanes of `a` and `b`, from lane kFirst of each on.
 template <int kFirst, int... kLane>
@@ -93,10 +101,11 @@ constexpr std::make_integer_sequence<int, kLanes> kEachLane;
   }
 }
 
-}  // namespace
-
-void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
-            Into into) {
+template <Format kFormat>
+void multiply(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
+              Into into) {
+  static constexpr auto kTiles =
+      all_tiles<kFormat>(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
   if (rows <= 0) return;
   int64_t vectors = round_up(columns) / kLanes;
   // One row has too few accumulators in a panel to hide the latency of a multiply-add.
@@ -104,7 +113,7 @@ void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, 
   for (; rows == 1 && vectors >= kWide; vectors -= kWide) {
     Left row = left;
     Result to = result;
-    tiles<1, kWide>(row, right, to, depth, 1, into);
+    tiles<kFormat, 1, kWide>(row, right, to, depth, 1, into);
     right.data += kWide / kPanelVectors * right.panel_stride;
     result.data += kWide * kLanes;
   }
@@ -120,6 +129,50 @@ void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, 
     kTiles[shape](some_left, right, some_result, depth, count - taller, into);
     right.data += right.panel_stride;
     result.data += kPanel;
+  }
+}
+
+// The nearest bfloat16 in the upper half of each lane.
+Unsigned rounded(Floats value) { return (Unsigned(value) + 0x8000) & 0xffff0000; }
+
+}  // namespace
+
+void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
+            Into into, [[maybe_unused]] Format format) {
+#ifdef __AVX512BF16__
+  if (format == Format::kPairs)
+    return multiply<Format::kPairs>(left, right, result, rows, depth, columns, into);
+#endif
+  multiply<Format::kFloats>(left, right, result, rows, depth, columns, into);
+}
+
+bool has_fast_pairs() {
+#ifdef __AVX512BF16__
+  // Intel's cores have the instruction too, but no gain has been measured on one.
+  return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
+void pair_columns(const float* from, int64_t stride, Result to, int64_t rows, int64_t columns) {
+#ifdef __AVX512BF16__
+  for (; rows > 0; --rows, from += stride, to.data += to.row_stride) {
+    for (int64_t j = 0; j < columns; j += 2 * kLanes) {
+      const Floats low = load_first(from + j, columns - j),
+                   high = load_first(from + j + kLanes, columns - j - kLanes);
+      store(to.data + j / 2, Floats(_mm512_cvtne2ps_pbh(high, low)));
+    }
+  }
+#endif
+}
+
+void pair_rows(const float* from, int64_t stride, Result to, int64_t rows, int64_t columns) {
+  for (; rows > 0; rows -= 2, from += 2 * stride, to.data += to.row_stride) {
+    for (int64_t j = 0; j < columns; j += kLanes) {
+      const Floats second = rows > 1 ? load(from + stride + j) : Floats{};
+      store(to.data + j, Floats(rounded(load(from + j)) >> 16 | rounded(second)));
+    }
   }
 }
 

@@ -52,10 +52,22 @@ struct Result {
 
 enum class Into { kReplace, kAdd };
 
+// With kPairs each float of both factors holds two bfloat16 values that are neighbours in depth,
+// and depth counts pairs. Sums stay float32. It needs has_fast_pairs().
+enum class Format { kFloats, kPairs };
+
 // result [rows, columns] = or += left [rows, depth] * right [depth, columns]. Columns are rounded
 // up to whole vectors: the rows of `right` and `result` must be that long.
 void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
-            Into into = Into::kReplace);
+            Into into = Into::kReplace, Format format = Format::kFloats);
+
+// Whether this CPU multiplies pairs of bfloat16 as fast as single floats.
+bool has_fast_pairs();
+
+// Rounds `from` [rows, columns] to bfloat16, and joins neighbours in a row or in a column. An odd
+// one out is joined to zero. The rows of `to` are whole vectors long; it may be `from`.
+void pair_columns(const float* from, int64_t stride, Result to, int64_t rows, int64_t columns);
+void pair_rows(const float* from, int64_t stride, Result to, int64_t rows, int64_t columns);
 
 // result [rows, columns] = or += left [rows, depth] * transpose of weights [columns, depth], all
 // row-major. Needs no packing, so it wins for a few rows. Rows of `result` are whole vectors long.

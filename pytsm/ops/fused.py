@@ -11,7 +11,7 @@ from pytsm.ops import backends
 
 Buffers = dict[str, Any]  # an op's tensors and flags, by name
 
-_PLAIN = (Tensor, torch.nn.Parameter, type(None), bool, int, float)
+_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None), bool, int, float))
 
 
 def transformed() -> bool:
@@ -36,15 +36,20 @@ class FusedOp:
     name: ClassVar[str]
     arguments: ClassVar[str]  # as in a schema; the first is a tensor on the op's device
     results: ClassVar[tuple[str, ...]]  # what the reference returns
+    constant: ClassVar[tuple[str, ...]] = ()  # results that no `differentiable` argument affects
     extras: ClassVar[tuple[str, ...]] = ()  # further outputs of the kernel, for backward alone
     kept: ClassVar[tuple[str, ...]] = ()  # the results and extras that backward reads
     differentiable: ClassVar[tuple[str, ...]]  # the arguments whose gradients the kernel gives
+    absent_gradients: ClassVar[bool] = False  # an unused result's gradient is None, not zeros
+    # With this, a last argument `save` is added, false where no backward follows. What is `kept`
+    # may then be left empty.
+    saves_on_demand: ClassVar[bool] = False
 
     def reference(self, *arguments: Any) -> tuple[Tensor, ...]:
         raise NotImplementedError
 
     def allocate(self, buffers: Buffers) -> tuple[Tensor, ...]:
-        """Empty results and extras for these arguments. Sizes may be symbolic."""
+        """Empty results and extras for these arguments and ``backend``. Sizes may be symbolic."""
         raise NotImplementedError
 
     def forward(self, buffers: Buffers, backend: str) -> None:
@@ -52,28 +57,35 @@ class FusedOp:
         raise NotImplementedError
 
     def backward(self, buffers: Buffers, wanted: Sequence[str], backend: str) -> Buffers:
-        """New gradients of the ``wanted`` arguments or more, given each ``grad_RESULT``."""
+        """New gradients of at least the ``wanted`` arguments, from each ``grad_RESULT``."""
         raise NotImplementedError
 
+    def clear(self, buffers: Buffers) -> None:
+        """Zeroes what ``forward`` will leave unwritten: a registered op's outputs must repeat."""
+
     def __init__(self) -> None:
-        self._names = [argument.split()[1] for argument in self.arguments.split(",")]
+        schema = self.arguments + (", bool save" if self.saves_on_demand else "")
+        kinds = {name: kind for kind, name in map(str.split, schema.split(","))}
+        self._names = [*kinds, "backend"]
+        self._tensors = [name for name, kind in kinds.items() if kind.startswith("Tensor")]
         self._outputs = self.results + self.extras
-        self._later = [*self.kept, *(f"grad_{name}" for name in self.results)]
+        self._varying = [name for name in self.results if name not in self.constant]
+        self._later = [*self.kept, *(f"grad_{name}" for name in self._varying)]
+        self._differentiable = frozenset(self.differentiable)
+
         forward, backward = f"pytsm::{self.name}", f"pytsm::{self.name}_backward"
         outputs = ", ".join("Tensor" for _ in self._outputs)
-        later = ", ".join(f"Tensor {name}" for name in self._later)
-        torch.library.define(forward, f"({self.arguments}, str backend) -> ({outputs})")
-        torch.library.define(
-            backward, f"({self.arguments}, {later}, str wanted, str backend) -> Tensor[]"
-        )
-        torch.library.impl(forward, "default", lambda *given: _unwrapped(self._forward(*given)))
-        torch.library.impl(backward, "default", self._backward)
+        later = ", ".join(f"Tensor? {name}" for name in self._later)
+        torch.library.define(forward, f"({schema}, str backend) -> ({outputs})")
+        torch.library.define(backward, f"({schema}, str backend, {later}, str wanted) -> Tensor[]")
+        torch.library.impl(forward, "default", self._registered_forward)
+        torch.library.impl(backward, "default", self._registered_backward)
         torch.library.register_fake(forward, self._fake_forward)
         torch.library.register_fake(backward, self._fake_backward)
         torch.library.register_autograd(forward, self._differentiate, setup_context=self._save)
 
         def eager(ctx: Any, *given: Any) -> Any:
-            outputs = _unwrapped(self._forward(*given))
+            outputs = self._forward(given)
             self._save(ctx, given, outputs)
             return outputs
 
@@ -82,99 +94,126 @@ class FusedOp:
         self._eager: Any = type(self.name.title(), (torch.autograd.Function,), methods)
 
     def __call__(self, *arguments: Any, backend: str) -> tuple[Tensor, ...]:
-        compiling = torch.compiler.is_compiling()
-        tracked = [
-            name
-            for name, argument in zip(self._names, arguments, strict=True)
-            if isinstance(argument, Tensor) and argument.requires_grad and torch.is_grad_enabled()
-        ]
-        device = arguments[0].device
-        if device.type != "meta" and (
+        compiling, meta = torch.compiler.is_compiling(), arguments[0].is_meta
+        tracked = []
+        if torch.is_grad_enabled():
+            named = zip(self._names, arguments, strict=False)
+            tracked = [name for name, a in named if isinstance(a, Tensor) and a.requires_grad]
+        if not meta and (
             backend == "reference"
             or (torch.onnx.is_in_onnx_export() if compiling else transformed())
             or any(name not in self.differentiable for name in tracked)
         ):
-            with without_autocast(device):
+            with without_autocast(arguments[0].device):
                 return self.reference(*arguments)
-        if compiling or device.type == "meta" or torch.jit.is_tracing() or not _plain(arguments):
-            run = getattr(torch.ops.pytsm, self.name)
+        given = (
+            (*arguments, len(tracked) > 0, backend)
+            if self.saves_on_demand
+            else (*arguments, backend)
+        )
+        if compiling or meta or torch.jit.is_tracing() or not _plain(arguments):
+            outputs = _wrapped(getattr(torch.ops.pytsm, self.name)(*given))
         else:
-            run = self._eager.apply if tracked else self._forward
-        return _wrapped(run(*arguments, backend))[: len(self.results)]
+            outputs = self._eager.apply(*given) if tracked else self._forward(given)
+        return outputs[: len(self.results)]
 
-    def _forward(self, *given: Any) -> tuple[Tensor, ...]:
-        buffers = _contiguous(self._names, given)
+    def _buffers(self, given: Sequence[Any]) -> Buffers:
+        buffers = dict(zip(self._names, given, strict=False))
+        for name in self._tensors:
+            tensor = buffers[name]
+            if tensor is not None and not tensor.is_contiguous():
+                buffers[name] = tensor.contiguous()
+        return buffers
+
+    def _forward(self, given: Sequence[Any], clear: bool = False) -> tuple[Tensor, ...]:
+        buffers = self._buffers(given)
         outputs = self.allocate(buffers)
         buffers.update(zip(self._outputs, outputs, strict=True))
-        self.forward(buffers, _runnable(given[-1], given[0]))
+        if clear:
+            self.clear(buffers)
+        self.forward(buffers, given[-1])
         return outputs
 
-    def _backward(self, *given: Any) -> list[Tensor]:
-        buffers, wanted = _contiguous(self._names + self._later, given), given[-2].split()
-        gradients = self.backward(buffers, wanted, _runnable(given[-1], given[0]))
+    def _backward(
+        self, given: Sequence[Any], later: Sequence[Any], wanted: list[str]
+    ) -> list[Tensor]:
+        buffers = self._buffers(given)
+        for name, tensor in zip(self._later, later, strict=True):
+            buffers[name] = None if tensor is None else tensor.contiguous()
+        gradients = self.backward(buffers, wanted, given[-1])
         return [gradients[name] for name in wanted]
 
+    def _registered_forward(self, *given: Any) -> Any:
+        return _unwrapped(self._forward(_runnable(given), clear=True))
+
+    def _registered_backward(self, *given: Any) -> list[Tensor]:
+        count = len(self._names)
+        return self._backward(_runnable(given[:count]), given[count:-1], given[-1].split())
+
     def _fake_forward(self, *given: Any) -> Any:
-        return _unwrapped(self.allocate(dict(zip(self._names, given, strict=False))))
+        return _unwrapped(self.allocate(dict(zip(self._names, given, strict=True))))
 
     def _fake_backward(self, *given: Any) -> list[Tensor]:
         named = dict(zip(self._names, given, strict=False))
-        return [named[name].new_empty(named[name].shape) for name in given[-2].split()]
+        return [named[name].new_empty(named[name].shape) for name in given[-1].split()]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        *arguments, ctx.backend = inputs
         outputs = dict(zip(self._outputs, _wrapped(output), strict=True))
-        ctx.flags = [None if isinstance(argument, Tensor) else argument for argument in arguments]
-        tensors = [argument if isinstance(argument, Tensor) else None for argument in arguments]
-        ctx.save_for_backward(*tensors, *(outputs[name] for name in self.kept))
-        ctx.mark_non_differentiable(*(outputs[name] for name in self.extras))
+        flags = ctx.flags = dict(zip(self._names, inputs, strict=True))
+        ctx.save_for_backward(*map(flags.pop, self._tensors), *map(outputs.get, self.kept))
+        ctx.mark_non_differentiable(*map(outputs.get, self.constant + self.extras))
+        ctx.set_materialize_grads(not self.absent_gradients)
 
-    def _differentiate(self, ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, upstream = ctx.saved_tensors, upstream[: len(self.results)]
-        arguments = [t if flag is None else flag for flag, t in zip(ctx.flags, saved, strict=False)]
+    def _differentiate(self, ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        named = dict(zip(self._tensors, saved, strict=False), **ctx.flags)
+        given, kept = list(map(named.get, self._names)), saved[len(self._tensors) :]
+        upstream = tuple(map(dict(zip(self._outputs, upstream, strict=True)).get, self._varying))
         needed = zip(self._names, ctx.needs_input_grad, strict=False)
         wanted = [name for name, needs in needed if needs]
         gradients: Sequence[Tensor]
-        if (
-            torch.is_grad_enabled()
-            or transformed()
-            or any(name not in self.differentiable for name in wanted)
-        ):
-            gradients = self._through_reference(arguments, wanted, upstream)
+        if torch.is_grad_enabled() or transformed() or not self._differentiable.issuperset(wanted):
+            gradients = self._through_reference(named, wanted, upstream)
         else:
-            given = (*arguments, *saved[len(arguments) :], *upstream)
-            direct = _plain(given) and not given[0].is_meta
-            run = self._backward if direct else getattr(torch.ops.pytsm, f"{self.name}_backward")
-            gradients = run(*given, " ".join(wanted), ctx.backend)
-        named = dict(zip(wanted, gradients, strict=True))
-        return *(named.get(name) for name in self._names), None
+            if not named.get("save", True):  # exported under no_grad, and trained afterwards
+                outputs = getattr(torch.ops.pytsm, self.name)(*given[:-2], True, given[-1])
+                kept = [outputs[self._outputs.index(name)] for name in self.kept]
+            later = (*kept, *upstream)
+            if _plain((*saved, *upstream)) and not saved[0].is_meta:
+                gradients = self._backward(_runnable(given), later, wanted)
+            else:
+                run = getattr(torch.ops.pytsm, f"{self.name}_backward")
+                gradients = run(*given, *later, " ".join(wanted))
+        return tuple(map(dict(zip(wanted, gradients, strict=True)).get, self._names))
 
     def _through_reference(
-        self, arguments: list[Any], wanted: list[str], upstream: tuple[Tensor, ...]
+        self, named: Buffers, wanted: list[str], upstream: Sequence[Tensor | None]
     ) -> Sequence[Tensor]:
-        named = dict(zip(self._names, arguments, strict=True))
+        arguments = {name: named[name] for name in self._names[: -1 - self.saves_on_demand]}
+        pairs = zip(self._varying, upstream, strict=True)
+        used = {name: gradient for name, gradient in pairs if gradient is not None}
 
-        def of_wanted(*tensors: Tensor) -> tuple[Tensor, ...]:
-            return self.reference(*(named | dict(zip(wanted, tensors, strict=True))).values())
+        def of_wanted(*tensors: Tensor) -> dict[str, Tensor]:
+            results = self.reference(
+                *(arguments | dict(zip(wanted, tensors, strict=True))).values()
+            )
+            return {name: results[self.results.index(name)] for name in used}
 
-        with without_autocast(arguments[0].device):
-            return torch.func.vjp(of_wanted, *(named[name] for name in wanted))[1](upstream)
+        if not used:
+            return [torch.zeros_like(named[name]) for name in wanted]
+        with without_autocast(named[self._names[0]].device):
+            return torch.func.vjp(of_wanted, *(named[name] for name in wanted))[1](used)
 
 
-def _runnable(backend: str, tensor: Tensor) -> str:
+def _runnable(given: Sequence[Any]) -> Sequence[Any]:
     """An exported program names the instruction set of the CPU that made it, which may differ."""
-    if tensor.is_cpu and backend != "triton" and backend not in backends.instruction_sets():
-        return backends.instruction_sets()[-1]
-    return backend
+    if given[-1] in ("avx2", "avx512") and given[-1] not in backends.instruction_sets():
+        return *given[:-1], backends.instruction_sets()[-1]
+    return given
 
 
 def _plain(arguments: Sequence[Any]) -> bool:
-    return all(type(argument) in _PLAIN for argument in arguments)
-
-
-def _contiguous(names: Sequence[str], values: Sequence[Any]) -> Buffers:
-    pairs = zip(names, values, strict=False)
-    return {name: v.contiguous() if isinstance(v, Tensor) else v for name, v in pairs}
+    return _PLAIN.issuperset(map(type, arguments))
 
 
 def _wrapped(outputs: Any) -> tuple[Tensor, ...]:

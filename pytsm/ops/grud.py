@@ -1,20 +1,28 @@
 """The GRU-D op: one layer in one direction over whole sequences."""
 
+import importlib
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
 import torch
+from torch import Tensor
 
 from pytsm.ops import backends
-from pytsm.ops.grud_autograd import fused
-from pytsm.ops.grud_checks import CLOCK, check_weights, checked_data
+from pytsm.ops.fused import Buffers, FusedOp, transformed
+from pytsm.ops.grud_checks import CLOCK, check_weights, checked_data, weight_shapes
 from pytsm.ops.grud_reference import Inputs, Outputs, check_values, reference
 
 __all__ = ["Inputs", "Outputs", "grud"]
+
+_PARAMETERS = tuple(name for name in weight_shapes(0, 0) if name != "mean")
 
 
 def grud(inputs: Inputs, forward_fill: bool = False, sequence: bool = True) -> Outputs:
     """Runs the cell that ``grud_reference`` defines, on the fastest backend that is right.
 
     Without ``sequence`` only the state is wanted, and the output may be empty. Half-precision
-    inputs are computed in float32; results have the weights' dtype, except the gaps and the time.
+    inputs are summed in float32; results have the weights' dtype, except the gaps and the time.
     """
     check_weights(inputs)
     return run_cell(inputs, forward_fill, sequence)
@@ -23,42 +31,94 @@ def grud(inputs: Inputs, forward_fill: bool = False, sequence: bool = True) -> O
 def run_cell(inputs: Inputs, forward_fill: bool, sequence: bool) -> Outputs:
     """:func:`grud` for a caller that made the weights itself, and so need not have them checked."""
     inputs = checked_data(inputs)
-    dtype = inputs.weight_hh.dtype
-    if dtype is torch.float16 or dtype is torch.bfloat16:
-        wide = {
-            n: t.float() for n, t in inputs._asdict().items() if t is not None and n not in CLOCK
-        }
-        output, hidden, last, gap, time = run_cell(inputs._replace(**wide), forward_fill, sequence)
-        return Outputs(output.to(dtype), hidden.to(dtype), last.to(dtype), gap, time)
-
-    device = "cpu" if inputs.x.is_cpu else inputs.x.device.type
-    backend = backends.choose(device) if dtype is torch.float32 else "reference"
-    if backend != "reference" and not _needs_reference(inputs):
-        return fused(inputs, forward_fill, sequence, backend)
-    if device == "meta":
-        return reference(inputs, forward_fill)
-    if device == "cpu" and not (torch.compiler.is_compiling() or _transformed()):
-        check_values(inputs)
-    with torch.autocast(device, enabled=False):
-        return reference(inputs, forward_fill)
-
-
-def _transformed() -> bool:
-    """Whether ``torch.func`` or forward-mode differentiation is at work."""
-    return (
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+    dtype, device = inputs.weight_hh.dtype, "cpu" if inputs.x.is_cpu else inputs.x.device.type
+    backend = "reference" if dtype is torch.float64 else backends.choose(device)
+    bfloat16 = dtype is torch.bfloat16 or (
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") is torch.bfloat16
     )
+    if dtype.itemsize > 2:
+        return Outputs(*_grud(*inputs, forward_fill, sequence, bfloat16, backend=backend))
+    named = inputs._asdict().items()
+    wide = [t if t is None or name in CLOCK else t.float() for name, t in named]
+    output, hidden, last, gap, time = _grud(
+        *wide, forward_fill, sequence, bfloat16, backend=backend
+    )
+    return Outputs(output.to(dtype), hidden.to(dtype), last.to(dtype), gap, time)
 
 
-def _needs_reference(inputs: Inputs) -> bool:
-    """Whether a derivative or an export is wanted that the kernels do not give."""
-    if torch.compiler.is_compiling():
-        if torch.onnx.is_in_onnx_export():
-            return True
-    elif _transformed():
-        return True
-    if torch.is_grad_enabled():
-        for constant in (inputs.times, inputs.keep, inputs.gap, inputs.time, inputs.mean):
-            if constant is not None and constant.requires_grad:
-                return True
-    return False
+class _GRUD(FusedOp):
+    name = "grud"
+    arguments = ", ".join(f"Tensor? {name}" for name in Inputs._fields)
+    arguments += ", bool forward_fill, bool sequence, bool bfloat16"
+    results = ("output", "new_hidden", "new_last", "new_gap", "new_time")
+    constant = ("new_gap", "new_time")
+    extras = ("saved",)
+    kept = ("output", "saved")  # backward reads each step's previous state from the output
+    differentiable = ("x", "hidden", "last", *_PARAMETERS)
+    absent_gradients = saves_on_demand = True
+
+    def reference(self, *arguments: Any) -> tuple[Tensor, ...]:
+        inputs = Inputs(*arguments[:-3])
+        if inputs.x.is_cpu and not (torch.compiler.is_compiling() or transformed()):
+            check_values(inputs)
+        return reference(inputs, arguments[-3])
+
+    def allocate(self, buffers: Buffers) -> tuple[Tensor, ...]:
+        x, times, save = buffers["x"], buffers["times"], buffers["save"]
+        batch, steps, variables, size = *x.shape, buffers["weight_hh"].shape[1]
+        width = 0
+        if save and buffers["backend"] == "cuda":
+            width = _cuda().saved_width(int(variables), int(size))
+        elif save and buffers["backend"] != "reference":  # which is the meta device's
+            width = backends.module("baseline").grud_saved_width(int(variables), int(size))
+        return (
+            x.new_empty(batch, steps if save or buffers["sequence"] else 0, size),
+            x.new_empty(batch, size),
+            x.new_empty(batch, variables),
+            x.new_empty(batch, variables),
+            x.new_empty(batch, dtype=torch.float64 if times is None else times.dtype),
+            x.new_empty(batch * steps, width),
+        )
+
+    def clear(self, buffers: Buffers) -> None:
+        if buffers["backend"] == "cuda":
+            buffers["saved"].zero_()
+        elif buffers["lengths"] is not None:
+            buffers["saved"][int(buffers["lengths"].sum()) :].zero_()
+
+    def forward(self, buffers: Buffers, backend: str) -> None:
+        if not buffers["save"]:
+            buffers["saved"] = None
+            if not buffers["sequence"]:
+                buffers["output"] = None
+        if backend == "cuda":
+            return _cuda().forward(buffers)
+        integer_clock = buffers["new_time"].dtype is torch.int64
+        if not backends.module(backend).grud_forward(buffers, *_settings(buffers), integer_clock):
+            check_values(Inputs._make(map(buffers.get, Inputs._fields)))
+            raise ValueError("times spans more than its dtype can subtract; use a coarser unit")
+
+    def backward(self, buffers: Buffers, wanted: Sequence[str], backend: str) -> Buffers:
+        if buffers["grad_output"] is not None and not buffers["grad_output"].numel():
+            buffers["grad_output"] = None
+        gradients = {}
+        for name in (*_PARAMETERS, *(name for name in wanted if name not in _PARAMETERS)):
+            if buffers[name] is not None:
+                gradients[name] = buffers["grad_" + name] = torch.empty_like(buffers[name])
+        if backend == "cuda":
+            _cuda().backward(buffers)
+        else:
+            backends.module(backend).grud_backward(buffers, *_settings(buffers))
+        return gradients
+
+
+def _cuda() -> ModuleType:
+    return importlib.import_module("pytsm.ops.grud_cuda")
+
+
+def _settings(buffers: Buffers) -> tuple[int, ...]:
+    sizes = *buffers["x"].shape, buffers["weight_hh"].shape[1]
+    return *sizes, buffers["forward_fill"], buffers["bfloat16"], torch.get_num_threads()
+
+
+_grud = _GRUD()

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import pytsm
 from pytsm.nn.grud import VARIANTS
+from pytsm.ops import backends
 from pytsm.ops.grud import grud
 from pytsm.ops.grud_reference import reference
 from tests.grud_cases import assert_matches_reference, random_inputs, results_and_gradients
@@ -88,15 +89,29 @@ def test_thread_count_may_change_before_backward(set_threads):
     )
 
 
-def test_no_grad_allocates_only_the_results(monkeypatch):
+def test_no_grad_stores_only_the_results(monkeypatch):
     calls = []
-    monkeypatch.setattr("pytsm.ops.grud_cpu.forward", lambda *arguments: calls.append(arguments))
+    kernels = backends.module(backends.choose("cpu"))
+    monkeypatch.setattr(kernels, "grud_forward", lambda buffers, *_: calls.append(buffers) or True)
     inputs = random_inputs(2, 5, 3, 4)
     inputs.weight_ih.requires_grad_()
     with torch.no_grad():
-        grud(inputs, sequence=False)
-    ((_, _, outputs, saved, _),) = calls
-    assert saved.numel() == outputs.output.numel() == 0
+        assert grud(inputs, sequence=False).output.numel() == 0
+    assert [(buffers["saved"], buffers["output"]) for buffers in calls] == [(None, None)]
+
+
+@pytest.mark.parametrize(
+    "sizes", [(150, 11, 19, 33), (1, 9, 4, 257), (5, 1, 64, 64), (1, 1, 3, 40)]
+)
+@pytest.mark.parametrize("variant", ["decay", "simple", "mean"])
+def test_bfloat16_products_stay_within_their_rounding(sizes, variant):
+    inputs = random_inputs(*sizes, variant, ragged=sizes[0] > 1)
+    wanted = results_and_gradients(grud, inputs)
+    found = results_and_gradients(torch.autocast("cpu", torch.bfloat16)(grud), inputs)
+    for name, tensor in wanted.items():
+        # A few of the hidden decay's relus switch, which moves its gradients further.
+        tolerance = 0.1 if "decay_h" in name else 0.02
+        assert (found[name] - tensor).norm() <= tolerance * tensor.norm(), name
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
@@ -153,4 +168,4 @@ def test_opcheck(extras):
     inputs = random_inputs(3, 4, 3, 5, "decay", *[extras] * 3)
     for tensor in (inputs.x, inputs.weight_hh, inputs.decay_x_weight):
         tensor.nan_to_num_().requires_grad_()
-    torch.library.opcheck(torch.ops.pytsm.grud, (*inputs, False, True, True, "baseline"))
+    torch.library.opcheck(torch.ops.pytsm.grud, (*inputs, False, True, False, True, "baseline"))

@@ -21,9 +21,10 @@ bool forward_on_clock(const Buffers& buffers, const Inputs& in, const Forward& o
 }
 
 bool grud_forward(const py::dict& named, int64_t b, int64_t t, int64_t d, int64_t h,
-                  bool forward_fill, int threads, bool integer_clock) {
+                  bool forward_fill, bool bfloat16, int threads, bool integer_clock) {
   const Buffers buffers(named);
-  const Inputs in = inputs(buffers, b, t, d, h, forward_fill);
+  Inputs in = inputs(buffers, b, t, d, h, forward_fill);
+  in.bfloat16 = bfloat16;
   const Forward out = forward_buffers(buffers, in, saved_width(d, h));
   if (!lengths_fit(in)) return false;
   return (integer_clock ? forward_on_clock<int64_t> : forward_on_clock<double>)(buffers, in, out,
@@ -31,9 +32,10 @@ bool grud_forward(const py::dict& named, int64_t b, int64_t t, int64_t d, int64_
 }
 
 void grud_backward(const py::dict& named, int64_t b, int64_t t, int64_t d, int64_t h,
-                   bool forward_fill, int threads) {
+                   bool forward_fill, bool bfloat16, int threads) {
   const Buffers buffers(named);
-  const Inputs in = inputs(buffers, b, t, d, h, forward_fill);
+  Inputs in = inputs(buffers, b, t, d, h, forward_fill);
+  in.bfloat16 = bfloat16;
   const Backward io = backward_buffers(buffers, in, saved_width(d, h));
   if (!lengths_fit(in)) throw py::value_error("lengths changed between forward and backward");
   const py::gil_scoped_release release;
