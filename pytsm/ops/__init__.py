@@ -1,1 +1,7 @@
 """One op for each kernel: checks, backend choice, autograd and a plain-torch reference."""
+
+from pytsm.ops import grud, hamming
+from pytsm.ops.attention import ragged_attention
+from pytsm.ops.pooling import time_aware_pooling
+
+__all__ = ["grud", "hamming", "ragged_attention", "time_aware_pooling"]
