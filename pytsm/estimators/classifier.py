@@ -30,7 +30,8 @@ def labels_for(X: Any, y: Any) -> np.ndarray:
         raise ValueError("y is required: give a label for each series")
     if not isinstance(X, Sequences):
         X = as_panel(X)
-        if isinstance(y, pd.Series | pd.DataFrame) and len(y) == len(X) and "id" not in y.keys():  # noqa: SIM118
+        keyed = "id" in map(names.fold, getattr(y, "columns", ()))
+        if isinstance(y, pd.Series | pd.DataFrame) and len(y) == len(X) and not keyed:
             rows = pd.RangeIndex(len(X))
             if rows.isin(y.index).all() and not y.index.equals(rows):
                 raise ValueError(
@@ -40,6 +41,24 @@ def labels_for(X: Any, y: Any) -> np.ndarray:
             y = y.to_numpy()
     labels = match_labels(X, y)
     return labels[:, 0] if labels.ndim == 2 and labels.shape[1] == 1 else labels
+
+
+def _label_names(y: Any, count: int) -> tuple[str, ...]:
+    """The names of a table's label columns; numbers for an array."""
+    table = y.to_pandas() if hasattr(y, "to_pandas") else y
+    if not isinstance(table, pd.DataFrame):
+        return tuple(map(str, range(count)))
+    # A column more than there are labels holds the ids.
+    labels = [
+        str(name)
+        for name, column in table.items()
+        if table.shape[1] == count or (names.fold(name) != "id" and _is_binary(column.dropna()))
+    ]
+    return tuple(labels)
+
+
+def _is_binary(values: Any) -> bool:
+    return bool(np.isin(values, (0, 1)).all())
 
 
 class Classifier(ClassifierMixin, Estimator):
@@ -57,9 +76,10 @@ class Classifier(ClassifierMixin, Estimator):
         labels = labels_for(X, y)
         self.multilabel_: bool = labels.ndim == 2
         if self.multilabel_:
-            if not labels.shape[1] or not np.isin(labels, (0, 1)).all():
+            if not labels.shape[1] or not _is_binary(labels):
                 raise ValueError("y has several columns, so each must hold only 0 and 1")
             self.classes_: np.ndarray = np.arange(labels.shape[1])
+            self.label_names_ = _label_names(y, labels.shape[1])
             return torch.from_numpy(labels.astype(np.float32)).to(self._device)
         if labels.dtype.kind == "f" and not np.all(
             np.isfinite(labels) & (labels == labels.round())
@@ -102,9 +122,21 @@ class Classifier(ClassifierMixin, Estimator):
             return (probabilities > 0.5).astype(np.int64)
         return self.classes_[probabilities.argmax(1)]
 
+    def targets_for(self, X: Any, y: Any) -> np.ndarray:
+        """``y`` as ``predict`` would give it: rows matched by id, and label columns by name."""
+        self._check_fitted()
+        labels = labels_for(X, y)
+        if labels.shape[1:] != ((len(self.classes_),) if self.multilabel_ else ()):
+            columns = len(self.classes_) if self.multilabel_ else 1
+            raise ValueError(f"y must have {columns} column(s) of labels, as it had in fit")
+        if self.multilabel_:
+            places = names.positions(self.label_names_, _label_names(y, labels.shape[1]))
+            labels = labels[:, places] if np.all(places >= 0) else labels
+        return labels
+
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, with a pandas ``y`` matched by id."""
-        return float(super().score(X, labels_for(X, y), sample_weight))
+        return float(super().score(X, self.targets_for(X, y), sample_weight))
 
 
 class EncoderClassifier(Classifier):

@@ -2,6 +2,8 @@
 
 from typing import Any, Literal
 
+import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
@@ -74,7 +76,8 @@ class GRUDClassifier(EncoderClassifier):
     head_dropout: Fraction = 0.4
     n_members: Count = 5
     max_epochs: Count = 200
-    learning_rate: Positive = 3e-3
+    batch_size: Count = 128
+    learning_rate: Positive = 5e-3
     weight_decay: NonNegative = 0.01
     patience: Count | Literal["auto"] | None = "auto"
 
@@ -91,3 +94,25 @@ class GRUDClassifier(EncoderClassifier):
 
     def _settings(self) -> dict[str, Any]:
         return {"max_gradient_norm": 1.0, "averaging": 0.2}
+
+    def decay_curves(self, gaps: Any = None) -> pd.DataFrame:
+        """How much of each variable's last value is kept after a gap: 1 is all, 0 is none.
+
+        The table has a column for each variable and a row for each of ``gaps``, which are in the
+        data's unit of time (seconds for datetimes) and by default span a typical series. It is
+        the mean over the ensemble.
+        """
+        self._check_fitted()
+        if self.options_["variant"] != "decay":
+            raise ValueError("only a model with variant='decay' learns decays")
+        unit = self.scaling_.time_scale
+        gaps = np.linspace(0, self.scaling_.duration * unit, 101) if gaps is None else gaps
+        gaps = np.asarray(gaps, float).reshape(-1)
+        layers = [member.encoder.layer for member in self.network_]
+        weights, biases = (
+            torch.stack([getattr(layer, name) for layer in layers]).numpy(force=True)
+            for name in ("decay_x_weight", "decay_x_bias")
+        )
+        kept = np.exp(-np.maximum(gaps[:, None, None] / unit * weights + biases, 0)).mean(1)
+        kept[:, np.isnan(self.scaling_.values.center)] = np.nan  # never observed: nothing learned
+        return pd.DataFrame(kept, pd.Index(gaps, name="gap"), self.scaling_.variables)

@@ -75,7 +75,7 @@ def train(
             The best epoch's weights are restored; without it the last epoch's stay.
         groups: The parameters to train, with their learning rates.
         patience: Stops after this many epochs without a better validation loss. "auto" waits 3
-            epochs and 150 steps, since the epochs of a small data set are only a few steps.
+            epochs and 100 steps, since the epochs of a small data set are only a few steps.
         schedule: From the share of ``max_epochs`` done to a factor on the learning rates.
         averaging: If above 0, the weights that are validated and kept are a moving average over
             about this share of the steps taken so far.
@@ -121,7 +121,7 @@ def train(
                 average.swap()
             report(epoch + 1, note)
             if patience == "auto":
-                patience = max(3, round(150 / len(mine)))
+                patience = max(3, round(100 / len(mine)))
             if patience is not None and epoch - history.best_epoch >= patience:
                 break
 
