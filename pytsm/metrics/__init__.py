@@ -1,5 +1,6 @@
 """Scores that scikit-learn lacks."""
 
+from pytsm.metrics.clustering import outcome_scores, separation_scores
 from pytsm.metrics.retrieval import (
     mean_average_precision,
     precision_at_k,
@@ -7,4 +8,11 @@ from pytsm.metrics.retrieval import (
     retrieval_scores,
 )
 
-__all__ = ["mean_average_precision", "precision_at_k", "recall_at_k", "retrieval_scores"]
+__all__ = [
+    "mean_average_precision",
+    "outcome_scores",
+    "precision_at_k",
+    "recall_at_k",
+    "retrieval_scores",
+    "separation_scores",
+]

@@ -44,19 +44,22 @@ def reference(
         with torch.autocast(states.device.type, enabled=False):
             return reference(states, x, weight, bias, penalty)
 
-    def solve(rows: Tensor, target: Tensor) -> Tensor:
-        identity = torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device)
-        factor = torch.linalg.cholesky_ex(rows @ rows.mT + penalty * identity).L
-        return torch.cholesky_solve(target, factor)
-
     missing = x.isnan()[..., None]
     basis = torch.tanh(torch.addcmul(bias, x[..., None].masked_fill(missing, 0), weight))
     basis = basis.masked_fill(missing, 0)  # [..., variables, width]
-    if weight.shape[0] <= weight.shape[1]:
-        coefficients = solve(basis, basis @ states[..., None])
-    else:  # the same solution from the smaller system
-        coefficients = basis @ solve(basis.mT, states[..., None])
-    return (coefficients.mT @ basis).squeeze(-2), coefficients.squeeze(-1)
+    coefficients = ridge_regression(basis, states, penalty)
+    return (coefficients[..., None, :] @ basis).squeeze(-2), coefficients
+
+
+def ridge_regression(basis: Tensor, target: Tensor, penalty: float | Tensor) -> Tensor:
+    """``argmin_a |target - a @ basis|^2 + penalty |a|^2`` for ``basis`` [..., n, width]."""
+    dual = basis.shape[-2] > basis.shape[-1]  # the same solution from the smaller system
+    rows = basis.mT if dual else basis
+    identity = torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device)
+    factor = torch.linalg.cholesky_ex(rows @ rows.mT + penalty * identity).L
+    if dual:
+        return (basis @ torch.cholesky_solve(target[..., None], factor)).squeeze(-1)
+    return torch.cholesky_solve(basis @ target[..., None], factor).squeeze(-1)
 
 
 def _check(states: Tensor, x: Tensor, weight: Tensor, bias: Tensor, ridge: float) -> None:

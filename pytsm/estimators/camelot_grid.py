@@ -1,0 +1,109 @@
+"""The regular grid on which CAMELOT sees irregular series."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pytsm.data import Panel, clock, names
+from pytsm.estimators.inputs import Batch, Inputs
+from pytsm.estimators.saving import storable
+
+MAX_STEPS = 10_000
+_USUAL_STEPS = 12  # that nine series in ten fit into
+_MOST_STEPS = 96  # that a fitted grid gives the longest series
+_ROUND_NUMBERS = (1, 1.25, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10)
+_CLOCK_UNITS = (86400, 3600, 60)
+_SLACK = 1e-6  # in steps, for times that are multiples of the step but for rounding
+
+
+@storable
+@dataclass(frozen=True)
+class Grid:
+    """``length`` bins of ``step``, counted from each row's first time."""
+
+    step: float  # seconds for datetimes
+    length: int
+    closed: bool  # the last bin also takes the instant at which it ends
+    has_datetimes: bool
+
+    @classmethod
+    def fit(cls, panel: Panel, step: Any = None, length: int | None = None) -> Self:
+        """Whichever of ``step`` and ``length`` is not given is chosen to hold every series."""
+        elapsed = panel.elapsed()
+        spans = _spans(elapsed, panel.lengths)
+        longest, gaps = float(spans.max()), np.diff(elapsed)
+        finest = float(gaps[gaps > 0].min()) if longest else 1.0
+        if step is not None:
+            step = clock.duration_ticks(step, panel.starts, "step")
+            step /= clock.NANOSECONDS if panel.has_datetimes else 1
+        elif longest:
+            usual = max(np.quantile(spans[spans > 0], 0.9) / _USUAL_STEPS, longest / _MOST_STEPS)
+            step = _round_up(usual if length is None else longest / length, panel.has_datetimes)
+            if step < 16 * finest:  # regular series then put as many steps in each bin
+                step = finest * math.ceil(step / finest - _SLACK)
+        else:
+            step = 1.0
+        closed = step > finest * (1 + _SLACK) or longest / step + _SLACK >= (length or math.inf)
+        needed = max(1, _bins(longest / step, closed))
+        if (length or needed) > MAX_STEPS:
+            raise ValueError(f"the grid would have over {MAX_STEPS:,} steps; give a longer step")
+        return cls(float(step), int(length or needed), bool(closed), panel.has_datetimes)
+
+    def times(self, steps: np.ndarray) -> Any:
+        """When these bins start, since a row's first time."""
+        times = steps * self.step
+        return pd.to_timedelta(times, unit="s") if self.has_datetimes else times
+
+    def apply(self, inputs: Inputs) -> "GridInputs":
+        panel = inputs.data
+        spans = _spans(panel.elapsed(), panel.lengths)
+        late = _bins(spans / self.step, self.closed) > self.length
+        if late.any():
+            horizon, step, longest = self.times(np.array([self.length, 1, spans.max() / self.step]))
+            raise ValueError(
+                f"the series {names.preview(panel.ids[late])} last up to {longest}, and the "
+                f"model's grid ends at {horizon} ({self.length} steps of {step}). Crop them with "
+                "panel.last or cut them with panel.windows, or fit with a larger step or n_steps."
+            )
+        binned = panel.bin(self.step, keep_empty=True)
+        static = inputs.static[:, : len(panel.static_names)]
+        return GridInputs(binned, static, self.step, inputs.device, self.length)
+
+
+@dataclass(frozen=True)
+class GridInputs(Inputs):
+    """A batch's ``x`` has the static features as further variables, the same at every step."""
+
+    length: int
+
+    def batch(self, rows: np.ndarray) -> Batch:
+        batch = super().batch(rows)
+        x = batch.x
+        if x.shape[1] > self.length:
+            x[:, -2] = x[:, -2:].nanmean(1)
+            x = x[:, :-1]
+        x = torch.cat([x, batch.static[:, None].expand(-1, x.shape[1], -1)], 2)
+        return batch._replace(x=x, lengths=batch.lengths.clamp(1, self.length))
+
+    def padded(self, cells: torch.Tensor, value: float = 0.0) -> torch.Tensor:
+        """``cells`` [B,T,D] lengthened to the whole grid."""
+        return torch.nn.functional.pad(cells, (0, 0, 0, self.length - cells.shape[1]), value=value)
+
+
+def _spans(elapsed: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    return np.append(0.0, elapsed)[lengths.cumsum()] * (lengths > 0)
+
+
+def _bins(steps: Any, closed: bool) -> Any:
+    """How many bins a span of so many steps takes."""
+    return np.ceil(steps - _SLACK) if closed else np.floor(steps + _SLACK) + 1
+
+
+def _round_up(value: float, seconds: bool) -> float:
+    unit = next((unit for unit in _CLOCK_UNITS if seconds and value >= unit), 1)
+    unit *= 10.0 ** math.floor(math.log10(value / unit))
+    return next(unit * number for number in _ROUND_NUMBERS if unit * number >= value * (1 - 1e-12))

@@ -1,0 +1,121 @@
+"""The clusters from which CAMELOT starts: alike in outcome, and as alike in physiology as can be.
+
+Clusters of a supervised embedding are bands of risk, and clusters of the raw series know little of
+the outcome. The start is a compromise between the two, unless the series hold natural groups that
+tell the outcome at least as well.
+"""
+
+import warnings
+
+import numpy as np
+import torch
+from sklearn.cluster import KMeans
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.mixture import GaussianMixture
+from torch import Tensor
+
+from pytsm.estimators.camelot_grid import GridInputs
+from pytsm.estimators.inputs import Batch
+from pytsm.nn.camelot import fill_forward
+
+_COMPONENTS = 40
+_SAMPLE_ROWS, _SAMPLE_CELLS = 4096, 1 << 25  # what the principal components are found from
+_PHYSIOLOGY_WEIGHTS = 2.0 ** -np.arange(-1, 4.5, 0.5)  # beside the outcome's 1, heaviest first
+_MIXTURE_STARTS = 4
+
+
+def trajectories(inputs: GridInputs, batch: Batch) -> Tensor:
+    """The time-varying variables over the whole grid, filled forward, as [B, steps * variables]."""
+    x = inputs.padded(batch.x[..., : len(inputs.data.variables)], torch.nan)
+    return fill_forward(x).nan_to_num().flatten(1)
+
+
+def physiology(inputs: GridInputs, rng: np.random.Generator) -> np.ndarray:
+    """The leading principal components of the rows' trajectories."""
+    width = len(inputs.data.variables)
+    count = min(_SAMPLE_ROWS, max(256, _SAMPLE_CELLS // (inputs.length * width)))
+    sample = inputs.map(lambda b: trajectories(inputs, b), rng.permutation(len(inputs))[:count])
+    # With few rows to a component, any partition of them would look well separated.
+    axes = torch.pca_lowrank(sample, min(_COMPONENTS, sample.shape[1], 1 + len(sample) // 10))[2]
+    return inputs.map(lambda b: trajectories(inputs, b) @ axes).double().cpu().numpy()
+
+
+def k_means(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """Each point's cluster. Too few distinct points leave clusters empty."""
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return KMeans(count, n_init=3, random_state=rng.integers(2**31)).fit_predict(points)
+
+
+def outcome_counts(clusters: np.ndarray, y: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
+    """[clusters, classes]: how many members each cluster has of each class."""
+    return np.bincount(clusters * shape[1] + y, minlength=shape[0] * shape[1]).reshape(shape)
+
+
+def starting_clusters(
+    risks: np.ndarray,
+    physiology: np.ndarray,
+    y: np.ndarray,
+    split: tuple[np.ndarray, np.ndarray],
+    count: int,
+    tolerance: float,
+    rng: np.random.Generator,
+) -> np.ndarray:
+    """Each row's cluster, from its class-balanced probabilities [N,C] and its physiology [N,P].
+
+    ``tolerance`` is the share of the variance of ``risks`` that the compromise may leave
+    unexplained beyond what plain bands of risk do.
+    """
+    risks, physiology = _unit_variance(risks), _unit_variance(physiology)
+    training, validation = split[0], split[1] if len(split[1]) else split[0]
+    prior = np.bincount(y) / len(y)
+
+    def large_enough(clusters: np.ndarray) -> bool:
+        return np.bincount(clusters, minlength=count).min() >= min(0.04, 0.25 / count) * len(y)
+
+    def unexplained(clusters: np.ndarray) -> float:
+        members = (risks[clusters == cluster] for cluster in np.unique(clusters))
+        return sum(len(rows) * rows.var(0).sum() for rows in members) / len(y)
+
+    def validation_loss(clusters: np.ndarray) -> float:
+        counts = outcome_counts(clusters[training], y[training], (count, len(prior))) + 2 * prior
+        rates = counts / counts.sum(1, keepdims=True)
+        return -np.log(rates[clusters[validation], y[validation]]).mean()
+
+    bands = k_means(risks, count, rng)
+    limit = unexplained(bands) + tolerance
+    mixed = (
+        k_means(np.hstack([risks, weight**0.5 * physiology]), count, rng)
+        for weight in _PHYSIOLOGY_WEIGHTS
+    )
+    compromise = next((c for c in mixed if unexplained(c) <= limit and large_enough(c)), bands)
+    natural = filter(large_enough, _natural_groups(physiology, compromise, count, rng))
+    return min([*natural, compromise], key=validation_loss)
+
+
+def _natural_groups(
+    points: np.ndarray, hint: np.ndarray, count: int, rng: np.random.Generator
+) -> list[np.ndarray]:
+    """The likeliest mixture of Gaussians found, and the one that ``hint`` leads to.
+
+    They share one covariance, so that what varies within every group does not decide the groups.
+    """
+
+    def mixture(**start: object) -> np.ndarray:
+        seed = rng.integers(2**31)
+        model = GaussianMixture(count, covariance_type="tied", random_state=seed, **start)
+        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+            return model.set_params(max_iter=30, reg_covar=1e-5).fit_predict(points)
+
+    found = [mixture(n_init=_MIXTURE_STARTS)]
+    sizes = np.bincount(hint, minlength=count)
+    if sizes.all():
+        means = np.stack([points[hint == cluster].mean(0) for cluster in range(count)])
+        within = points - means[hint]
+        precision = np.linalg.inv(within.T @ within / len(hint) + 1e-5 * np.eye(points.shape[1]))
+        start = {"weights_init": sizes / len(hint), "precisions_init": precision}
+        found.append(mixture(means_init=means, **start))
+    return found
+
+
+def _unit_variance(points: np.ndarray) -> np.ndarray:
+    return (points - points.mean(0)) / (np.sqrt(points.var(0).sum()) or 1.0)
