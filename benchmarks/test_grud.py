@@ -9,6 +9,7 @@ import torch
 import pytsm
 from benchmarks.measure import race
 from pytsm.ops import backends
+from pytsm.ops.grud import Inputs, grud
 
 # batch, steps, variables, hidden
 SHAPES = [
@@ -152,6 +153,34 @@ def test_one_streamed_step(benchmark, report, size):
         "GRU-D, one streamed step",
         hidden=size,
         **{f"{name} us": 1e6 * s for name, s in seconds.items()},
+    )
+
+
+@pytest.mark.parametrize("shape", SHAPES[1:], ids=str)
+def test_other_ways_in(benchmark, report, shape):
+    """Forward plus backward through the op, a compiled layer and autocast, beside the layer."""
+    x, times = series(*shape[:3])
+    layer = pytsm.nn.GRUD(*shape[2:])
+    weights = layer.state_dict(keep_vars=True)
+    inputs = Inputs(**dict.fromkeys(Inputs._fields) | weights | {"x": x, "times": times})
+    torch.compiler.reset()
+    ways = {
+        "layer": layer,
+        "op": lambda *_: grud(inputs),
+        "compiled": torch.compile(layer, fullgraph=True),
+        "bfloat16": torch.autocast("cpu", torch.bfloat16)(layer),
+    }
+    wanted = layer(x, times)[0]
+    for run in ways.values():
+        torch.testing.assert_close(run(x, times)[0], wanted, rtol=0, atol=0.02)
+    calls = {
+        name: training_step(layer, lambda run=run: run(x, times)[0]) for name, run in ways.items()
+    }
+    seconds = race(benchmark, calls)
+    report(
+        "GRU-D, other ways in, ms",
+        shape=str(shape)[1:-1],
+        **{name: 1e3 * s for name, s in seconds.items()},
     )
 
 

@@ -7,118 +7,123 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <type_traits>
+#include <vector>
+
+#include "bindings/dlpack.h"
 
 namespace pytsm {
 
 namespace py = pybind11;
 
-enum class Device { kCpu, kCuda };
-
-// The name that torch and NumPy share for an element type. Specialise it for further types.
-template <class T>
-inline constexpr const char* kDtypeName = nullptr;
-template <>
-inline constexpr const char* kDtypeName<float> = "float32";
-template <>
-inline constexpr const char* kDtypeName<double> = "float64";
-template <>
-inline constexpr const char* kDtypeName<bool> = "bool";
-template <>
-inline constexpr const char* kDtypeName<uint8_t> = "uint8";
-template <>
-inline constexpr const char* kDtypeName<int32_t> = "int32";
-template <>
-inline constexpr const char* kDtypeName<uint32_t> = "uint32";
-template <>
-inline constexpr const char* kDtypeName<int64_t> = "int64";
-template <>
-inline constexpr const char* kDtypeName<uint64_t> = "uint64";
+enum class Device { kCpu = dlpack::kCpu, kCuda = dlpack::kCuda };
 
 // The caller's dictionary owns the buffers and must outlive the pointers. Ask for `const T` to
 // read a buffer and for `T` to write it. Hold the GIL.
 class Buffers {
  public:
-  explicit Buffers(const py::dict& named, Device device = Device::kCpu)
-      : named_(named), device_(device) {}
+  explicit Buffers(const py::dict& named, Device device = Device::kCpu) : device_(device) {
+    entries_.reserve(named.size());
+    for (const auto [name, value] : named) {
+      Py_ssize_t size = 0;
+      const char* const text = PyUnicode_AsUTF8AndSize(name.ptr(), &size);
+      if (!text) throw py::error_already_set();
+      if (!value.is_none()) entries_.push_back({{text, size_t(size)}, value.ptr()});
+    }
+  }
 
-  bool has(const char* name) const { return bool(find(name)); }
+  bool has(const char* name) const { return find(name); }
 
   // Null when the name is absent or None.
   template <class T>
   T* optional(const char* name, int64_t count) const {
-    const py::handle buffer = find(name);
-    return buffer ? pointer<T>(buffer, name, count) : nullptr;
+    return has(name) ? required<T>(name, count) : nullptr;
   }
 
   template <class T>
   T* required(const char* name, int64_t count) const {
-    const py::handle buffer = find(name);
+    using Element = std::remove_const_t<T>;
+    PyObject* const buffer = find(name);
     if (!buffer) fail(name, "is missing");
-    return pointer<T>(buffer, name, count);
+    const View view =
+        py::isinstance<py::array>(buffer) ? of_array<Element>(buffer) : of_tensor<Element>(buffer);
+    if (!view.typed) fail(name, "must be " + std::string(py::str(py::dtype::of<Element>())));
+    if (!view.contiguous) fail(name, "must be contiguous");
+    if (view.device != device_) fail(name, "is on the wrong device");
+    if (!view.writable && !std::is_const_v<T>) fail(name, "is read-only");
+    if (view.count != count) {
+      fail(name, "has " + std::to_string(view.count) + " elements, not " + std::to_string(count));
+    }
+    return static_cast<T*>(view.data);
   }
 
  private:
-  py::handle find(const char* name) const {
-    const py::handle buffer = PyDict_GetItemString(named_.ptr(), name);
-    return buffer && !buffer.is_none() ? buffer : py::handle();
+  struct Entry {
+    std::string_view name;
+    PyObject* value;
+  };
+  struct View {
+    void* data;
+    int64_t count;
+    Device device;
+    bool typed, contiguous, writable;
+  };
+
+  PyObject* find(std::string_view name) const {
+    for (const Entry& entry : entries_) {
+      if (entry.name == name) return entry.value;
+    }
+    return nullptr;
   }
 
   [[noreturn]] static void fail(const char* name, const std::string& problem) {
     throw py::value_error(std::string("buffer '") + name + "' " + problem);
   }
 
-  // Interned and never freed: a small call cannot afford to build these strings each time.
-  static py::handle intern(const char* text) { return PyUnicode_InternFromString(text); }
-
-  static py::object call(py::handle object, py::handle method) {
-    PyObject* const result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
-    if (!result) throw py::error_already_set();
-    return py::reinterpret_steal<py::object>(result);
+  template <class Element>
+  static View of_array(py::handle buffer) {
+    const auto array = py::reinterpret_borrow<py::array>(buffer);
+    return {const_cast<void*>(array.data()),
+            array.size(),
+            Device::kCpu,
+            py::isinstance<py::array_t<Element>>(buffer),
+            bool(array.flags() & py::array::c_style),
+            array.writeable()};
   }
 
-  template <class T>
-  T* pointer(py::handle buffer, const char* name, int64_t count) const {
-    using Element = std::remove_const_t<T>;
-    constexpr const char* dtype_name = kDtypeName<Element>;
-    const auto require = [&](bool dtype, bool contiguous, bool on_device, int64_t size) {
-      if (!dtype) fail(name, std::string("must be ") + dtype_name);
-      if (!contiguous) fail(name, "must be contiguous");
-      if (!on_device) fail(name, "is on the wrong device");
-      if (size != count) {
-        fail(name, "has " + std::to_string(size) + " elements, not " + std::to_string(count));
-      }
-    };
-
-    if constexpr (std::is_arithmetic_v<Element>) {
-      if (py::isinstance<py::array>(buffer)) {
-        const auto array = py::reinterpret_borrow<py::array>(buffer);
-        require(py::isinstance<py::array_t<Element>>(buffer), array.flags() & py::array::c_style,
-                device_ == Device::kCpu, array.size());
-        if (!std::is_const_v<T> && !array.writeable()) fail(name, "is read-only");
-        return static_cast<T*>(const_cast<void*>(array.data()));
-      }
+  template <class Element>
+  static View of_tensor(py::handle buffer) {
+    dlpack::Tensor tensor;
+    if (exchange_api(buffer).describe(buffer.ptr(), &tensor) != 0) throw py::error_already_set();
+    int64_t count = 1;
+    bool contiguous = true;
+    for (int axis = tensor.dimensions - 1; axis >= 0; count *= tensor.shape[axis--]) {
+      contiguous &= tensor.shape[axis] == 1 || tensor.strides[axis] == count;
     }
-
-    static const py::handle torch_dtype = torch_attribute(dtype_name), dtype = intern("dtype"),
-                            is_contiguous = intern("is_contiguous"), is_cpu = intern("is_cpu"),
-                            is_cuda = intern("is_cuda"), numel = intern("numel"),
-                            data_ptr = intern("data_ptr");
-    require(torch_dtype.is(py::getattr(buffer, dtype)), call(buffer, is_contiguous).ptr() == Py_True,
-            buffer.attr(device_ == Device::kCpu ? is_cpu : is_cuda).cast<bool>(),
-            call(buffer, numel).cast<int64_t>());
-    return reinterpret_cast<T*>(call(buffer, data_ptr).cast<uintptr_t>());
+    constexpr auto code = std::is_same_v<Element, bool>       ? dlpack::kBool
+                          : std::is_floating_point_v<Element> ? dlpack::kFloat
+                          : std::is_signed_v<Element>         ? dlpack::kInt
+                                                              : dlpack::kUnsigned;
+    const bool typed = tensor.type_code == code && tensor.type_bits == 8 * sizeof(Element);
+    return {tensor.data + tensor.byte_offset, count, Device(tensor.device_type), typed,
+            contiguous || count == 0,         true};
   }
 
-  // Whoever holds a tensor has imported torch. A real import here could release the GIL inside a
-  // static initialiser and deadlock.
-  static py::handle torch_attribute(const char* name) {
-    const py::handle torch = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
-    if (!torch) throw py::type_error("a buffer must be a torch tensor or a NumPy array");
-    return py::object(torch.attr(name)).release();
+  // The table is torch's for every tensor, and lives as long as the process.
+  static const dlpack::ExchangeApi& exchange_api(py::handle tensor) {
+    static const dlpack::ExchangeApi* api = nullptr;
+    if (!api) {
+      const py::capsule capsule = py::type::of(tensor).attr("__dlpack_c_exchange_api__");
+      const auto* offered = capsule.get_pointer<const dlpack::ExchangeApi>();
+      while (offered && offered->major_version != 1) offered = offered->previous;
+      if (!offered) throw py::import_error("this torch offers no DLPack 1.x; upgrade pytsm");
+      api = offered;
+    }
+    return *api;
   }
 
-  const py::dict& named_;
+  std::vector<Entry> entries_;
   Device device_;
 };
 
