@@ -59,7 +59,7 @@ def _compile(sources, flags, target):
 def module():
     """The emulator's counterpart of ``pytsm._cuda``, rebuilt whenever a source has changed."""
     flags = [
-        *("-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"),
+        *("-std=c++20", "-fPIC", "-fno-semantic-interposition", "-fno-strict-aliasing"),
         *("-DPYTSM_EMULATED", "-DPYTSM_MODULE=_emulated", f"-I{EMULATOR}", f"-I{ROOT / 'csrc'}"),
         *(f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}"),
         "-fsanitize=alignment",  # a GPU faults on a misaligned load that a CPU forgives
@@ -79,9 +79,9 @@ def module():
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             objects = [
                 _compile(kernels, [*flags, "-O1"], f"{scratch}/kernels.o"),
-                _compile(bindings, [*flags, "-fno-sanitize=all"], f"{scratch}/bindings.o"),
+                _compile(bindings, [*flags, "-fno-sanitize=all", "-fvisibility=hidden"], f"{scratch}/bindings.o"),
             ]
-            link = [os.environ.get("CXX", "g++"), *flags, "-shared", *objects]
+            link = [os.environ.get("CXX", "g++"), *flags, "-shared", "-Wl,-Bsymbolic", *objects]
             subprocess.run([*link, "-o", f"{scratch}/module.so"], check=True)
             Path(scratch, "module.so").replace(library)
     spec = importlib.util.spec_from_file_location("_emulated", library)
@@ -122,10 +122,11 @@ def emulate(chip=SMALL_CHIP, reverse=False, execute=True, removed_barrier=0):
         return emulated if name == "cuda" else real_module(name)
 
     stream = SimpleNamespace(cuda_stream=STREAM)
-    allocate = _poisoned(torch.Tensor.new_empty) if execute else torch.Tensor.new_empty
+    wrap = _poisoned if execute else lambda allocate: allocate
     with (
         mock.patch.multiple(backends, choose=choose, module=load),
         mock.patch.object(torch.cuda, "current_stream", lambda device: stream),
-        mock.patch.object(torch.Tensor, "new_empty", allocate),
+        mock.patch.object(torch.Tensor, "new_empty", wrap(torch.Tensor.new_empty)),
+        mock.patch.object(torch, "empty_like", wrap(torch.empty_like)),
     ):
         yield

@@ -158,4 +158,4 @@ def test_half_precision_accumulates_in_float32(device, dtype, autocast):
 def test_opcheck(device):
     inputs = moved(random_inputs(3, 4, 3, 5), device)
     inputs.x.nan_to_num_(), inputs.weight_hh.requires_grad_()
-    torch.library.opcheck(torch.ops.pytsm.grud, (*inputs, False, True, True, "cuda"))
+    torch.library.opcheck(torch.ops.pytsm.grud, (*inputs, False, True, False, True, "cuda"))

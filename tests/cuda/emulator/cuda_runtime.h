@@ -11,7 +11,7 @@
 
 #define __host__
 #define __device__
-#define __global__ __attribute__((visibility("default")))  // so that a launch can be named
+#define __global__
 #define __shared__
 #define __grid_constant__
 #define __forceinline__ inline

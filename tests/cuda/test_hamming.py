@@ -1,0 +1,79 @@
+"""The CUDA Hamming kernels against the reference, on the emulator and on a GPU."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytsm.ops import hamming_cuda
+from pytsm.ops.hamming import NO_FILTERS, Filters, topk_reference, within_reference
+
+
+def random_codes(count, width):
+    return torch.randint(256, (count, width), dtype=torch.uint8)
+
+
+def random_filters(rows, queries):
+    far = 1 << 40  # both halves of a value count
+    times, before = (torch.randint(-4, 5, (count,)) * far for count in (rows, queries))
+    groups, excluded = (torch.randint(3, (count,)) * far for count in (rows, queries))
+    return Filters(random_codes((rows + 7) // 8, 1)[:, 0], times, before, groups, excluded)
+
+
+def assert_matches_reference(device, queries, codes, k, radius, filters=NO_FILTERS):
+    pair = queries.to(device), codes.to(device)
+    moved = Filters._make(None if tensor is None else tensor.to(device) for tensor in filters)
+    found = *hamming_cuda.topk(*pair, k, moved), *hamming_cuda.within(*pair, radius, moved)
+    wanted = topk_reference(queries, codes, k, filters)
+    wanted += within_reference(queries, codes, radius, filters)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize("width", [1, 3, 4, 8, 12, 16, 24, 32, 64, 200])
+@pytest.mark.parametrize("queries", [1, 6])
+def test_small_searches_at_each_width(device, width, queries):
+    pair = random_codes(queries, width), random_codes(2500, width)
+    assert_matches_reference(device, *pair, 10, 4 * width - 2)
+    assert_matches_reference(device, *pair, 10, 4 * width - 2, random_filters(2500, queries))
+
+
+@given(
+    sizes=st.tuples(st.integers(1, 5000), st.integers(1, 9), st.integers(1, 17)),
+    k=st.sampled_from([1, 2, 31, 400, 6000]),
+    distinct=st.sampled_from([1, 5, 5000]),
+    used=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    seed=st.integers(0, 1000),
+)
+def test_any_search(device, sizes, k, distinct, used, seed):
+    torch.manual_seed(seed)
+    rows, queries, width = sizes
+    codes = random_codes(distinct, width)[torch.randint(distinct, (rows,))]
+    kept = zip(random_filters(rows, queries), (0, 1, 1, 2, 2), strict=True)
+    filters = Filters._make(tensor if used[which] else None for tensor, which in kept)
+    radius = seed % (8 * width + 1)
+    assert_matches_reference(device, random_codes(queries, width), codes, k, radius, filters)
+
+
+@pytest.mark.parametrize("k", [1, 100, 10_000])
+def test_codes_sorted_far_to_near(device, k):
+    codes = torch.arange(200_000).flip(0).int().view(torch.uint8).view(-1, 4)
+    assert_matches_reference(device, torch.zeros(1, 4, dtype=torch.uint8), codes, k, 3)
+
+
+def test_the_greatest_distance_is_a_hit(device):
+    for width in (8, 63, 64, 4096):  # from 64 bytes on, choosing takes two digits
+        zeros = torch.zeros(40, width, dtype=torch.uint8)
+        assert_matches_reference(device, ~zeros[:1], zeros, 2, 8 * width)
+
+
+def test_views_at_odd_addresses(device):
+    store = random_codes(1, 1 + 16 * 100)[0].to(device)
+    codes = store[1:].view(100, 16)
+    found = hamming_cuda.topk(codes[::50], codes, 1, NO_FILTERS)
+    assert found[1].tolist() == [[0], [50]]
+
+
+def test_queries_past_the_workspace_take_turns(device, monkeypatch):
+    monkeypatch.setattr(hamming_cuda, "_WORKSPACE_BYTES", 50_000)
+    pair = random_codes(90, 8), random_codes(300, 8)
+    assert_matches_reference(device, *pair, 5, 26, random_filters(300, 90))
