@@ -71,6 +71,21 @@ class Classifier(ClassifierMixin, Estimator):
         tags.classifier_tags.multi_label = True
         return tags
 
+    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
+        """Learns from ``X`` afresh. If that fails or is interrupted, the model stays as it was.
+
+        Validation never shares a series with training. ``groups`` widens that to whatever several
+        series have in common, such as the patient of several stays; it is matched as ``y`` is.
+        """
+        return self._fit_afresh(X, y, **{} if groups is None else {"groups": groups})
+
+    def _groups(self, X: Any, data: Sequences, groups: Any) -> np.ndarray:
+        """What validation must not split: the ``groups`` given to ``fit``, or else the series."""
+        try:
+            return data.groups if groups is None else labels_for(X, groups)
+        except ValueError as error:
+            raise ValueError(f"groups is matched as y is, and {error}") from None
+
     def _learn_labels(self, X: Any, y: Any) -> Tensor:
         """Sets ``classes_`` and ``multilabel_``. Returns int64 [N] places, or float [N, labels]."""
         labels = labels_for(X, y)
@@ -170,23 +185,11 @@ class EncoderClassifier(Classifier):
             member.head = nn.Linear(encoder.width, len(self.classes_))
         return members
 
-    def fit(self, X: Any, y: Any = None, groups: Any = None) -> Self:
-        """Learns from ``X`` afresh. If that fails or is interrupted, the model stays as it was.
-
-        Validation never shares a series with training. ``groups`` widens that to whatever several
-        series have in common, such as the patient of several stays; it is matched as ``y`` is.
-        """
-        return self._fit_afresh(X, y, groups=groups)
-
     def _fit(self, X: Any, y: Any, rng: np.random.Generator, groups: Any = None) -> None:
         self._learn_inputs(X)
         targets = self._learn_labels(X, y)
         inputs = self._inputs(X)
-        try:
-            groups = inputs.data.groups if groups is None else labels_for(X, groups)
-        except ValueError as error:
-            raise ValueError(f"groups is matched as y is, and {error}") from None
-        splits = self._splits(groups, targets, rng, self.n_members)
+        splits = self._splits(self._groups(X, inputs.data, groups), targets, rng, self.n_members)
         self.history_: list[History] = []
         for member, (training, validation) in zip(self._start(), splits, strict=True):
             self.history_.append(

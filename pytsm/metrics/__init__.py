@@ -1,5 +1,6 @@
 """Scores that scikit-learn lacks."""
 
+from pytsm.metrics.classification import classification_scores
 from pytsm.metrics.clustering import outcome_scores, separation_scores
 from pytsm.metrics.retrieval import (
     mean_average_precision,
@@ -9,6 +10,7 @@ from pytsm.metrics.retrieval import (
 )
 
 __all__ = [
+    "classification_scores",
     "mean_average_precision",
     "outcome_scores",
     "precision_at_k",
