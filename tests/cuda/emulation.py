@@ -79,7 +79,11 @@ def module():
         with tempfile.TemporaryDirectory(dir=library.parent) as scratch:
             objects = [
                 _compile(kernels, [*flags, "-O1"], f"{scratch}/kernels.o"),
-                _compile(bindings, [*flags, "-fno-sanitize=all", "-fvisibility=hidden"], f"{scratch}/bindings.o"),
+                _compile(
+                    bindings,
+                    [*flags, "-fno-sanitize=all", "-fvisibility=hidden"],
+                    f"{scratch}/bindings.o",
+                ),
             ]
             link = [os.environ.get("CXX", "g++"), *flags, "-shared", "-Wl,-Bsymbolic", *objects]
             subprocess.run([*link, "-o", f"{scratch}/module.so"], check=True)
