@@ -4,11 +4,11 @@ Each chunk is sorted and packed as it arrives. At the end the chunks are cut at 
 merged a block at a time, straight into the result, so no temporary array has the table's size.
 """
 
+import mmap
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from pytsm.data import clock
 from pytsm.data.cells import (
@@ -22,6 +22,7 @@ from pytsm.data.cells import (
 )
 
 BLOCK_CELLS = 1 << 17  # fits the cache
+GATHER_STEPS = 1 << 20
 MAX_BLOCKS = 64  # each block visits every chunk
 
 
@@ -29,30 +30,24 @@ class Chunk(NamedTuple):
     """Steps sorted by series and time, in the narrowest types that hold them."""
 
     series: np.ndarray
-    times: np.ndarray  # places in `dictionary`, where there is one
-    dictionary: np.ndarray | None
+    times: np.ndarray
     values: np.ndarray  # [steps, width] if dense; else [cells], described by the next two
     counts: np.ndarray | None
     columns: np.ndarray | None
 
-    def times_at(self, steps: np.ndarray | slice) -> np.ndarray:
-        return self.times[steps] if self.dictionary is None else self.dictionary[self.times[steps]]
-
     def split(self, keys: list[tuple[np.generic, np.generic]]) -> list["Chunk"]:
         """Views of the steps before the first (series, time) key, between keys, and after."""
         series = self.series.astype(np.int64)
-        times = self.times_at(slice(None))
         cuts = []
         for key, time in keys:
             first, stop = series.searchsorted(key), series.searchsorted(key, "right")
-            cuts.append(first + times[first:stop].searchsorted(time))
+            cuts.append(first + self.times[first:stop].searchsorted(time))
         edges = np.array([0, *cuts, len(series)])
         cell_edges = edges if self.counts is None else offsets_of(self.counts)[edges]
         return [
             Chunk(
                 self.series[steps],
                 self.times[steps],
-                self.dictionary,
                 self.values[cells],
                 None if self.counts is None else self.counts[steps],
                 None if self.columns is None else self.columns[cells],
@@ -67,6 +62,7 @@ class Assembly:
     def __init__(self) -> None:
         self._chunks: list[Chunk] = []
         self._observed = 0
+        self._scattered, self._gather_at = 0, GATHER_STEPS
 
     def add_cells(
         self, series: np.ndarray, times: np.ndarray, columns: np.ndarray, values: np.ndarray
@@ -79,12 +75,41 @@ class Assembly:
         seen = values == values
         counts = np.diff(offsets_of(seen)[firsts], append=seen.sum())
         self._add(series[firsts], times[firsts], values[seen], counts, columns[seen])
+        if not isinstance(order, slice):
+            self._scattered += len(firsts)
+            if self._scattered >= self._gather_at:
+                self._gather()
+
+    def _gather(self) -> None:
+        """In a shuffled table each cell comes with its own series and time; store those once."""
+        before = sum(len(chunk.series) for chunk in self._chunks)
+        blocks, self._chunks, self._observed = self._blocks(), [], 0
+        while blocks:
+            block = blocks.pop(0)
+            series, times, places = _steps(block)
+            _, _, values, counts, columns = map(np.concatenate, zip(*block, strict=True))
+            places = np.repeat(places, counts)
+            order = _stable_order(places)
+            self._add(
+                series,
+                times,
+                values[order],
+                np.bincount(places, minlength=len(series)),
+                columns[order],
+            )
+        after = sum(len(chunk.series) for chunk in self._chunks)
+        # A growing wait keeps the total work linear; it is longer after a pass that gained little.
+        patience = 1 if after < 0.8 * before else 4
+        self._scattered, self._gather_at = (
+            0,
+            patience * max(after, GATHER_STEPS, self._observed // 8),
+        )
 
     def add_rows(self, series: np.ndarray, times: np.ndarray, table: np.ndarray) -> None:
-        """All variables in each row of ``table``, which is kept."""
+        """All variables in each row of ``table``."""
         times = clock.ticks(times)
         order = _order(series, times)
-        series, times, table = series[order], times[order].copy(), table[order]
+        series, times, table = series[order], times[order], table[order]
         seen = table == table
         if 2 * np.count_nonzero(seen) < seen.size:
             self._add(series, times, table[seen], seen.sum(axis=1), np.nonzero(seen)[1])
@@ -101,14 +126,10 @@ class Assembly:
     ) -> None:
         if not len(series):
             return
-        dictionary = None
-        if len(pd.unique(times[:4096])) < 2048:  # series share their times, as on a grid
-            places, dictionary = pd.factorize(times)
-            times = _narrow(places)
         if counts is not None and columns is not None:
             counts, columns = _narrow(counts), _narrow(columns)
         values = values.astype(np.float32, copy=False)
-        self._chunks.append(Chunk(_narrow(series), times, dictionary, values, counts, columns))
+        self._chunks.append(Chunk(*map(_paged, (_narrow(series), times, values, counts, columns))))
         self._observed += values.size
 
     def finish(
@@ -139,7 +160,7 @@ class Assembly:
         every = max(1, sum(len(chunk.series) for chunk in self._chunks) // (64 * count))
         sample = slice(None, None, every)
         series = np.concatenate([chunk.series[sample] for chunk in self._chunks], dtype=np.int64)
-        times = np.concatenate([chunk.times_at(sample) for chunk in self._chunks])
+        times = np.concatenate([chunk.times[sample] for chunk in self._chunks])
         picked = np.lexsort((times, series))[np.arange(1, count) * len(series) // count]
         keys = list(zip(series[picked], times[picked], strict=True))
         blocks: list[list[Chunk]] = [[] for _ in range(count)]
@@ -208,7 +229,7 @@ def _cells(
 def _steps(block: list[Chunk]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A block's distinct steps, as series and times, and the place of each row among them."""
     series = np.concatenate([piece.series for piece in block], dtype=np.int64)
-    times = np.concatenate([piece.times_at(slice(None)) for piece in block])
+    times = np.concatenate([piece.times for piece in block])
     order = _order(series, times)
     series, times = series[order], times[order]
     fresh = run_starts(series, times)
@@ -223,10 +244,22 @@ def _order(series: np.ndarray, times: np.ndarray) -> np.ndarray | slice:
     if np.all((series[1:] > series[:-1]) | (same & (times[1:] >= times[:-1]))):
         return slice(None)
     order = np.argsort(times)
-    key = _narrow(series - series.min())[order]
-    if key.itemsize <= 2:
-        return order[np.argsort(key, kind="stable")]  # a radix sort
-    return order[np.sort(key.astype(np.int64) << 32 | np.arange(len(key))) & 0xFFFFFFFF]
+    return order[_stable_order(series[order])]
+
+
+def _stable_order(keys: np.ndarray) -> np.ndarray:
+    """A stable argsort of keys below 2**31, through NumPy's much faster plain sort."""
+    return np.sort(keys.astype(np.int64, copy=False) << 32 | np.arange(len(keys))) & 0xFFFFFFFF
+
+
+def _paged(array: Any) -> Any:
+    """A copy in pages of its own. Freed, they leave the process at once, which malloc's may not."""
+    if array is None or array.nbytes < 1 << 14:
+        return None if array is None else array.copy()
+    pages = mmap.mmap(-1, array.nbytes, access=mmap.ACCESS_COPY)
+    copy = np.frombuffer(pages, array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
 
 
 def _narrow(counts: np.ndarray) -> np.ndarray:

@@ -57,8 +57,11 @@ class DenseCells:
         places, columns = np.divmod(cells, max(table.shape[1], 1))
         return places, columns, table.ravel()[cells]
 
-    def select(self, columns: np.ndarray) -> "DenseCells":
+    def select(self, columns: np.ndarray) -> "Cells":
         """The given columns in their order; -1 gives one that is never observed."""
+        steps, width = self.table.shape
+        if prefers_sparse(steps, len(columns), self.table.size):
+            return SparseCells.of(*self.observed(np.arange(steps)), steps, width).select(columns)
         table = self.table.take(columns, axis=1)
         table[:, columns < 0] = np.nan
         return DenseCells(table)
@@ -76,6 +79,14 @@ class SparseCells:
     columns: np.ndarray  # int32 [cells]
     values: np.ndarray  # float32 [cells]
     width: int
+
+    @classmethod
+    def of(
+        cls, places: np.ndarray, columns: np.ndarray, values: np.ndarray, steps: int, width: int
+    ) -> "SparseCells":
+        """From cells that are sorted by step."""
+        offsets = offsets_of(np.bincount(places, minlength=steps))
+        return cls(offsets, columns.astype(np.int32), values.astype(np.float32), width)
 
     @property
     def nbytes(self) -> int:
@@ -140,8 +151,7 @@ def from_observed(
 ) -> Cells:
     """The better storage for distinct cells that are sorted by step."""
     if prefers_sparse(steps, width, len(values)):
-        offsets = offsets_of(np.bincount(places, minlength=steps))
-        return SparseCells(offsets, columns.astype(np.int32), values.astype(np.float32), width)
+        return SparseCells.of(places, columns, values, steps, width)
     table = np.full((steps, width), np.nan, np.float32)
     table[places, columns] = values
     return DenseCells(table)

@@ -83,7 +83,7 @@ def _spelled(ids: Any) -> pd.Index:
     index = pd.Index(ids)
     if index.dtype.kind == "f" and np.all(index % 1 == 0):
         index = index.astype(np.int64)
-    return pd.Index([str(id).strip() for id in index], dtype=object)
+    return pd.Index(list(map(names.tidy, index)), dtype=object)
 
 
 def find_ids(ids: np.ndarray, index: pd.Index, argument: str) -> np.ndarray:

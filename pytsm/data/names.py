@@ -1,13 +1,19 @@
 """Matches the names of columns and variables, whatever their case and outer spaces."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 
+def tidy(name: object) -> str:
+    """As the readers give text: trimmed, with accents composed."""
+    return unicodedata.normalize("NFC", str(name).strip())
+
+
 def fold(name: object) -> str:
-    return " ".join(str(name).split()).casefold()
+    return " ".join(tidy(name).split()).casefold()
 
 
 def positions(wanted: Iterable[str], names: Sequence[str]) -> np.ndarray:

@@ -91,10 +91,9 @@ class Visits(Sequences):
         visits = self.compact()
         steps = len(visits._times)
         places, columns, values = visits._cells.observed(np.arange(steps))
-        columns = renamed[columns].astype(np.int32)
+        columns = renamed[columns]
         kept = columns >= 0
-        offsets = offsets_of(np.bincount(places[kept], minlength=steps))
-        cells = SparseCells(offsets, columns[kept], values[kept], len(codes))
+        cells = SparseCells.of(places[kept], columns[kept], values[kept], steps, len(codes))
         return replace(visits, _cells=cells, codes=codes)
 
     def to_frame(self) -> pd.DataFrame:

@@ -1,7 +1,10 @@
 """Walks through a table's batches, parses their cells, and says where a bad one stands."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +13,7 @@ import pyarrow as pa
 from pytsm.data.reading import text
 from pytsm.data.reading.dates import TimeParser, Times
 from pytsm.data.reading.numbers import INFINITE, NumberParser
-from pytsm.data.reading.table import Table
+from pytsm.data.reading.table import Columns, Table
 from pytsm.data.reading.text import BadCell, Format
 
 BATCH_CELLS = 1 << 18
@@ -34,12 +37,15 @@ class Cursor:
         self._names = list(dict.fromkeys([*keys, *times, *values])) or table.named_columns()[:1]
         self._rows = rows or max(BATCH_CELLS // len(self._names), 512)
         self._batch: dict[str, pa.Array] = {}
-        self.parser = NumberParser(format, table.separator, lambda: self._scan([*values, *times]))
-        self._times = TimeParser(format, self.parser, lambda: self._scan(times))
+        numerals = partial(self._scan, [*values, *times])
+        self.parser = NumberParser(format, table.separator, numerals)
+        # missing=[0] speaks of values: a time of 0 is still a time.
+        for_times = NumberParser(replace(format, missing=()), table.separator, numerals)
+        self._times = TimeParser(format, for_times, partial(self._scan, times))
         self.first = self.size = 0
 
     def __iter__(self) -> Iterator["Cursor"]:
-        for columns in self.table.batches(self._names, self._rows):
+        for columns in _read_ahead(self.table.batches(self._names, self._rows)):
             self.first, self.size = self.first + self.size, len(columns[0])
             self._batch = dict(zip(self._names, columns, strict=True))
             yield self
@@ -79,15 +85,18 @@ class Cursor:
                 table[places] = self.parser.strict(joined).reshape(len(places), -1)
         return np.ascontiguousarray(table.T)
 
+    def blank_rows(self) -> np.ndarray:
+        return ~np.any([text.present(cells) for cells in self._batch.values()], axis=0)
+
     def times(self, column: str) -> Times:
         with self._blaming(column):
             return self._times(self[column])
 
-    def keys(self, column: str, absent: Sequence[str]) -> tuple[list[str | None], np.ndarray]:
+    def keys(self, column: str, absent: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         """The column's distinct cells as text, and each row's place among them."""
         with self._blaming(column):
             cells, places = text.distinct(self[column])
-            return text.as_text(cells, absent).to_pylist(), places
+            return text.as_text(cells, absent).to_numpy(zero_copy_only=False), places
 
     def mixed(self, column: str, as_text: bool) -> "Mixed":
         """A column that may turn out to hold numbers or categories."""
@@ -105,6 +114,17 @@ class Cursor:
             word, row = spelled[place].as_py(), self.first + int(np.argmax(places == place))
             complaint = Complaint(self.table, row, f"{word!r} {self.parser.complaint(word)}")
         return Mixed(spelled, numbers.astype(float), places, words, complaint)
+
+
+def _read_ahead(batches: Iterator[Columns]) -> Iterator[Columns]:
+    """Arrow decodes the next batch on another core while this one is parsed."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, batches, [])
+        while columns := coming.result():
+            coming = pool.submit(next, batches, [])
+            yield columns
+        pool.submit(pa.default_memory_pool().release_unused)
+    pa.default_memory_pool().release_unused()
 
 
 class Complaint(NamedTuple):

@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,11 +37,11 @@ class DelimitedFile(Table):
         try:
             with self._open() as file:
                 lines = list(islice(file, SAMPLE_LINES))
-            samples = {separator: list(_records(lines, separator)) for separator in SEPARATORS}
-        except (OSError, csv.Error) as error:
+        except OSError as error:
             raise ValueError(f"{self.name} cannot be read as text: {error}") from None
         if any("\0" in line for line in lines):
             raise self._wrong_encoding()
+        samples = {separator: list(_records(lines, separator)) for separator in SEPARATORS}
         found = _named_header(samples, expected) or _likely_header(samples)
         if found is None:
             raise ValueError(f"{self.name} has no header: a row that names each column")
@@ -153,7 +154,8 @@ def _filled(cells: list[str]) -> bool:
 
 def _records(lines: list[str], separator: str) -> Iterator[Record]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return (Record(reader.line_num, cells) for cells in reader if _filled(cells))
+    with suppress(csv.Error):  # under the wrong separator a wide line is one overlong cell
+        yield from (Record(reader.line_num, cells) for cells in reader if _filled(cells))
 
 
 def _named_header(

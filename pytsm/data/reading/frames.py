@@ -53,6 +53,9 @@ def _read(
     for table in tables:
         words = [part.name for part in parts if part.as_text]
         values = [part.name for part in parts if not part.as_text]
+        if id is None and table.separator:  # read only to tell which rows are blank
+            taken = [table.header[place].strip() for place in table.find(wanted)]
+            words += [name for name in table.named_columns() if name not in taken]
         for cursor in Cursor(table, format, [*keys, *words], values):
             for part in parts:
                 part.add(cursor)
@@ -61,12 +64,14 @@ def _read(
                 ids.append(np.array(spelled, object)[places])
                 text_ids |= is_typed_text(table, cursor[id])
                 filled.append(pd.notna(ids[-1]))
+            else:
+                filled.append(~(cursor.blank_rows() & bool(table.separator)))
     if not parts[0].batches:
         raise ValueError(f"{first.name} has no rows of data")
     frame = pd.DataFrame({part.name: part.finish() for part in parts})
-    if id is None:
-        return frame.dropna(how="all").reset_index(drop=True) if first.separator else frame
     known = np.concatenate(filled)
+    if id is None:
+        return frame[known].reset_index(drop=True)
     index = pd.Index(id_array(np.concatenate(ids)[known].tolist(), text_ids), name="id")
     return frame[known].set_axis(index)
 
@@ -94,7 +99,7 @@ class _Column:
         self._verdict.note(mixed)
         numerals = mixed.texts.filter(mixed.numbers == mixed.numbers)
         self._padded = self._padded or matches(numerals, r"0\d+").any()
-        self._whole = self._whole and matches(numerals, r"[-+]?\d{1,15}|(?i:true|false)").all()
+        self._whole = self._whole and cursor.parser.look_whole(numerals)
         self.batches.append(mixed)
 
     def finish(self) -> Any:

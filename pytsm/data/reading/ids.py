@@ -1,6 +1,8 @@
 """Numbers ids, variables and codes in order of first appearance."""
 
 import re
+from collections.abc import Iterable
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -11,28 +13,32 @@ from pytsm.data.reading.table import Table
 PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
+class _Numbers(dict[str | None, int]):
+    def __missing__(self, key: str) -> int:
+        return self.setdefault(key, len(self) - 1)
+
+
 class Numbering:
     def __init__(self) -> None:
-        self.numbers: dict[Any, int] = {None: -1}
+        self._numbers = _Numbers({None: -1})
 
     def __len__(self) -> int:
-        return len(self.numbers) - 1
+        return len(self._numbers) - 1
 
-    def add(self, keys: list[str | None]) -> np.ndarray:
+    def add(self, keys: Iterable[str | None]) -> np.ndarray:
         """Each key's number, or -1 for None."""
-        numbers = self.numbers
-        return np.array([numbers.setdefault(key, len(numbers) - 1) for key in keys], np.int32)
+        return np.fromiter(map(self._numbers.__getitem__, keys), np.int32)
 
-    def find(self, keys: list[str | None]) -> np.ndarray:
-        return np.array([self.numbers.get(key, -1) for key in keys], np.int32)
+    def find(self, keys: Iterable[str | None]) -> np.ndarray:
+        return np.fromiter(map(self._numbers.get, keys, repeat(-1)), np.int32)
 
     def keys(self) -> list[str]:
-        return list(self.numbers)[1:]
+        return [key for key in self._numbers if key is not None]
 
     def sorted(self) -> tuple[tuple[str, ...], np.ndarray]:
         """The keys in an order that does not depend on the rows', and each number's place in it."""
         keys = sorted(self.keys())
-        return tuple(keys), np.argsort(self.find(list(keys)))
+        return tuple(keys), np.argsort(self.find(keys))
 
 
 def is_typed_text(table: Table, cells: pa.Array) -> bool:

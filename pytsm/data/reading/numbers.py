@@ -46,6 +46,12 @@ class NumberParser:
             return f"does not have the decimal mark {self._mark!r} of the other numbers; correct it"
         return NOT_A_NUMBER
 
+    def look_whole(self, numerals: pa.Array) -> bool:
+        """Whether all these numbers are short and written without a fraction or an exponent."""
+        return (
+            text.matches(numerals, f"[^{self._mark or '.'}eE]{{1,15}}|(?i:true|false)").all().item()
+        )
+
     def lenient(self, cells: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
         """Floats, and a mask of the cells that hold something else, if any do."""
         cells, is_text = text.plain(cells), None

@@ -87,7 +87,7 @@ class RowReader:
                 raise ValueError(f"the column {twice!r} is given two roles; name it once")
 
         self.series, self._variables = Numbering(), Numbering()
-        self._variables.add(list(columns or ()))
+        self._variables.add(columns or ())
         self._text_ids = False
         self._rows_seen = np.empty(0, np.int64)
         self.time_type: np.dtype | None = None

@@ -8,6 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from pytsm.data import names
+
 # Missing wherever they stand. "NA" is not among them: it is also sodium, and Namibia.
 ABSENT = ("", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "NaN", "nan", "NaT", r"\N")
 # Missing among codes, categories and labels
@@ -95,6 +97,10 @@ def as_text(cells: pa.Array, absent: Iterable[str] = ("",)) -> pa.Array:
         if not isinstance(cells.type, pa.BaseExtensionType):  # such as UUIDs
             raise BadCell(0, f"cells of type {cells.type} cannot be read") from None
         text = pa.array([x if x is None else str(x) for x in cells.to_pylist()], pa.string())
+    if pc.any(pc.starts_with(text, '"')).as_py():  # quotes after a space are left to us
+        text = pc.replace_substring_regex(text, '^"([^"]*)"$', r"\1")
+    if pc.all(pc.string_is_ascii(text)).as_py() is False:  # macOS stores accents apart
+        text = pa.array([x and names.tidy(x) for x in text.to_pylist()])
     return without(text, pc.is_in(text, pa.array(absent, pa.string())))
 
 

@@ -1,0 +1,132 @@
+"""Reading ten million rows, beside pandas: time, and peak memory against the result's size."""
+
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet as pq
+import pytest
+
+import pytsm
+from benchmarks.measure import peak_memory, race
+from pytsm.data import read_panel, stream_panels
+
+ROWS = 10_000_000
+# Variables, and how many of them a step observes
+SHAPES = {"full": (10, 10), "clinical": (37, 6), "sparse": (5000, 2), "wide": (10, None)}
+
+
+def write(folder, shape, shuffled, suffix, rows=ROWS):
+    """Series of 100 steps at irregular minutes, with text ids."""
+    width, observed = SHAPES[shape]
+    random = np.random.default_rng(0)
+    row = random.permutation(rows) if shuffled else np.arange(rows)
+    step = row // (observed or 1)
+    series = step // 100
+    minutes = 30 * (step % 100) + step * 7919 % 29 + 60 * series
+    ids = pa.array([f"p{number:06}" for number in range(series.max() + 1)])
+    table = {"id": ids.take(series), "time": (1_700_000_000 + 60 * minutes).astype("M8[s]")}
+    if observed:
+        variables = pa.array([f"v{number}" for number in range(width)])
+        table["variable"] = variables.take((step * 7919 + row % observed) % width)
+    for name in ["value"] if observed else [f"v{number}" for number in range(width)]:
+        table[name] = random.integers(0, 20_000, rows) / 100
+    path = folder / f"{shape}{'-shuffled' * shuffled}{suffix}"
+    if suffix == ".parquet":
+        pq.write_table(pa.table(table), path)
+    else:
+        pyarrow.csv.write_csv(pa.table(table), path, pyarrow.csv.WriteOptions(quoting_style="none"))
+    return path
+
+
+def with_pytsm(path):
+    panel = read_panel(path)
+    return panel.nbytes, int(panel.lengths.sum())
+
+
+def with_pandas(path):
+    """The fastest route found to the same table: Arrow's parser, categories, then a pivot."""
+    table = pd.read_csv(path, engine="pyarrow") if path.suffix == ".csv" else pd.read_parquet(path)
+    table = table.astype({name: "category" for name in ("id", "variable") if name in table})
+    if "variable" not in table:
+        table = table.sort_values(["id", "time"])
+    else:
+        table = table.pivot(index=["id", "time"], columns="variable", values="value")
+    return 0, len(table)
+
+
+def streamed(path):
+    return 0, sum(len(panel) for panel in stream_panels(path, size=25, stride=12))
+
+
+def measured(read, path):
+    results, start = [], time.perf_counter()
+    peak = peak_memory(lambda: results.append(read(path)))
+    return time.perf_counter() - start, peak, *results[0]
+
+
+def in_new_process(call, *arguments):
+    """So that no allocator holds memory from an earlier call."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(call, *arguments).result()
+
+
+@pytest.mark.parametrize(
+    ("shape", "shuffled", "suffix"),
+    [
+        ("full", False, ".csv"),
+        ("clinical", False, ".csv"),
+        ("clinical", True, ".csv"),
+        ("full", True, ".csv"),
+        ("sparse", False, ".csv"),
+        ("full", False, ".parquet"),
+        ("clinical", False, ".parquet"),
+        ("wide", False, ".parquet"),
+        ("wide", False, ".csv"),
+    ],
+)
+def test_ten_million_rows(tmp_path, report, shape, shuffled, suffix):
+    path = in_new_process(write, tmp_path, shape, shuffled, suffix)
+    seconds, peak, size, steps = in_new_process(measured, with_pytsm, path)
+    row = {"pytsm, s": seconds, "peak, MB": peak / 1e6, "peak / result": peak / size}
+    if shape != "sparse":  # its pivot would take 200 GB
+        peer_seconds, peer_peak, _, peer_steps = in_new_process(measured, with_pandas, path)
+        assert steps == peer_steps
+        row |= {"pandas, s": peer_seconds, "pandas peak, MB": peer_peak / 1e6}
+    path.unlink()
+    report("Reading 10M rows", file=path.name, **row)
+
+
+@pytest.mark.parametrize("rows", [ROWS // 10, ROWS])
+def test_stream(tmp_path, report, rows):
+    path = in_new_process(write, tmp_path, "wide", False, ".parquet", rows)
+    seconds, peak, _, windows = in_new_process(measured, streamed, path)
+    path.unlink()
+    assert windows == rows // 100 * 7
+    report("Streaming windows", rows=rows, seconds=seconds, **{"peak, MB": peak / 1e6})
+
+
+def test_physionet(benchmark, report, public_data):
+    def read():
+        return pytsm.datasets.read_physionet2012(public_data / "physionet2012", "a")
+
+    report("PhysioNet set A", seconds=race(benchmark, {"pytsm": read}, seconds=1)["pytsm"])
+
+
+def test_batch(benchmark, report):
+    import torch  # here, to keep it out of the processes above
+
+    panel, _ = pytsm.datasets.simulate_icu(4000)
+    rows = np.random.default_rng(0).permutation(len(panel))[:32]
+    series = torch.from_numpy(panel.values).split(panel.lengths.tolist())
+
+    def padded():
+        return torch.nn.utils.rnn.pad_sequence([series[row] for row in rows], True, np.nan)
+
+    np.testing.assert_array_equal(panel.batch(rows).x, padded())
+    times = race(benchmark, {"Panel.batch": lambda: panel.batch(rows), "pad_sequence": padded})
+    report("A batch of 32 simulated stays, µs", **{name: 1e6 * t for name, t in times.items()})
