@@ -14,7 +14,7 @@ def to_numpy(array: Any) -> np.ndarray:
         array = array.detach().cpu()
         return (array.float() if "bfloat16" in str(array.dtype) else array).numpy()
     if np.ma.isMaskedArray(array):
-        return array.astype(float).filled(np.nan)
+        return np.ma.filled(array.astype(float), np.nan)
     return np.asarray(array)
 
 

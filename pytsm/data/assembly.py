@@ -215,7 +215,7 @@ def _fill_sparse(placed: Placed, renamed: np.ndarray, count: int, most: int) -> 
 def _cells(
     block: list[Chunk], places: list[np.ndarray], renamed: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    parts = []
+    parts: list[tuple[Any, ...]] = []
     for piece, rows in zip(block, places, strict=True):
         if piece.counts is None:
             within, columns, values = DenseCells(piece.values).observed(np.arange(len(rows)))

@@ -151,6 +151,15 @@ class Sequences:
         lengths = np.minimum(self.lengths, operator.index(steps))
         return self._cut(np.arange(len(self)), self.lengths - lengths, lengths)
 
+    def until(self, elapsed: float | clock.Duration) -> Self:
+        """Each row's steps up to and including this time after its first, as views.
+
+        For datetimes a number is seconds.
+        """
+        inside = self._elapsed_ticks() <= clock.duration_ticks(elapsed, self._times, "elapsed")
+        lengths = np.diff(offsets_of(inside)[offsets_of(self.lengths)])
+        return replace(self, lengths=lengths)
+
     def compact(self) -> Self:
         """The same rows, holding no step that none of them shows. Use it before pickling a view."""
         steps = self._covered_steps()

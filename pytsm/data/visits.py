@@ -6,6 +6,8 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from pytsm.data import arrays, clock, names
 from pytsm.data.cells import SparseCells, offsets_of
@@ -73,6 +75,16 @@ class Visits(Sequences):
         """int64 [len(codes)]: in how many of these rows' visits each code stands."""
         _, codes, _ = self._cells.observed(self._covered_steps())
         return np.bincount(codes, minlength=len(self.codes))
+
+    def code_text(self, separator: str = " ") -> np.ndarray:
+        """Each visit's codes as one text, in the order of ``times``."""
+        steps = self._steps()
+        places, codes, _ = self._cells.observed(steps)
+        offsets = offsets_of(np.bincount(places, minlength=len(steps)))
+        lists = pa.LargeListArray.from_arrays(
+            offsets, pa.array(self.codes, pa.string()).take(codes)
+        )
+        return pc.binary_join(lists, separator).to_numpy(zero_copy_only=False)
 
     def select(self, codes: Sequence[str], other: str | None = None) -> Self:
         """The same visits with ``codes`` for their vocabulary, matched exactly.

@@ -218,6 +218,9 @@ def test_visits_batch_and_vocabulary():
     batch = visits.batch([2, 1, 0])
     assert (batch.codes.tolist(), batch.offsets.tolist()) == ([1, 0, 1, 2], [0, 1, 3, 4])
     assert batch.lengths.tolist() == [1, 0, 2] and batch.times[2].tolist() == [0, 4]
+    assert visits.code_text().tolist() == ["a b", "c", "b"]
+    assert visits.select(["c"]).code_text().tolist() == ["", "c", ""]
+    assert visits.until(3).lengths.tolist() == [1, 0, 1] and visits.until(4).lengths[0] == 2
     assert visits.code_counts().tolist() == [1, 2, 1]
     assert visits.select(["?", "b"], other="?").to_frame()["code"].tolist() == list("?b?b")
     assert visits.select(["b"]).batch([0]).offsets.tolist() == [0, 1, 1]

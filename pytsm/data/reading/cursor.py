@@ -1,7 +1,7 @@
 """Walks through a table's batches, parses their cells, and says where a bad one stands."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -104,6 +104,7 @@ class Cursor:
             cells, places = text.distinct(self[column])
         with self._blaming(column, places=places):
             spelled = text.as_text(cells, [*text.UNKNOWN, *map(str, self._format.missing)])
+            is_word: np.ndarray | None
             numbers, is_word = np.full(len(cells), np.nan), text.present(spelled)
             if not as_text:
                 numbers, is_word = self.parser.lenient(cells)
@@ -119,7 +120,7 @@ class Cursor:
 def _read_ahead(batches: Iterator[Columns]) -> Iterator[Columns]:
     """Arrow decodes the next batch on another core while this one is parsed."""
     with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, batches, [])
+        coming: Future[Columns] = pool.submit(next, batches, [])
         while columns := coming.result():
             coming = pool.submit(next, batches, [])
             yield columns
@@ -152,7 +153,7 @@ class Verdict:
         self._first_word: Complaint | None = None
 
     def note(self, cells: Mixed) -> None:
-        self._numbers += np.count_nonzero(cells.numbers == cells.numbers)
+        self._numbers += int(np.count_nonzero(cells.numbers == cells.numbers))
         self._words += cells.words
         self._first_word = self._first_word or cells.first_word
 

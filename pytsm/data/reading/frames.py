@@ -98,7 +98,7 @@ class _Column:
         mixed = cursor.mixed(self.name, self.as_text)
         self._verdict.note(mixed)
         numerals = mixed.texts.filter(mixed.numbers == mixed.numbers)
-        self._padded = self._padded or matches(numerals, r"0\d+").any()
+        self._padded = self._padded or matches(numerals, r"0\d+").any().item()
         self._whole = self._whole and cursor.parser.look_whole(numerals)
         self.batches.append(mixed)
 

@@ -74,6 +74,6 @@ def static_columns(columns: Sequence[str], categorical: Sequence[str]) -> list[S
     places = names.positions(categorical, columns)
     if np.any(places < 0):
         raise ValueError(
-            f"categorical names {categorical[places.argmin()]!r}, which is not a static column"
+            f"categorical names {categorical[int(places.argmin())]!r}, which is not a static column"
         )
     return [StaticColumn(name, place in places) for place, name in enumerate(columns)]
