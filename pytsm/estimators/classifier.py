@@ -13,7 +13,7 @@ from pytsm.data import as_panel, match_labels, names
 from pytsm.data.sequences import Sequences
 from pytsm.estimators.base import Estimator
 from pytsm.estimators.batching import validation_splits
-from pytsm.estimators.encoders import Encoder
+from pytsm.estimators.encoders import Dropout, Encoder
 from pytsm.estimators.inputs import Inputs
 from pytsm.estimators.options import Count, Fraction
 from pytsm.estimators.scaling import Scaling
@@ -181,7 +181,7 @@ class EncoderClassifier(Classifier):
         members = nn.ModuleList(nn.Sequential() for _ in range(self.n_members))
         for member in members:
             member.encoder = encoder = self._encoder()
-            member.dropout = nn.Dropout(self.head_dropout)
+            member.dropout = Dropout(self.head_dropout)
             member.head = nn.Linear(encoder.width, len(self.classes_))
         return members
 

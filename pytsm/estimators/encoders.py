@@ -23,6 +23,15 @@ class Encoder(nn.Module):
         raise NotImplementedError
 
 
+class Dropout(nn.Dropout):
+    """torch's, in a third of its time on a CPU, where it draws its mask slowly."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not (self.training and self.p):
+            return input
+        return input * torch.rand_like(input).ge_(self.p).div_(1 - self.p)
+
+
 class GRUDEncoder(Encoder):
     """GRU-D's last state beside the static features. ``options`` go to ``pytsm.nn.GRUD``."""
 

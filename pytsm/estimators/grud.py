@@ -7,11 +7,12 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pytsm.estimators.classifier import EncoderClassifier
+from pytsm.estimators.classifier import Dropout, EncoderClassifier
 from pytsm.estimators.encoders import Encoder, GRUDEncoder
 from pytsm.estimators.inputs import Batch
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Whole
 from pytsm.estimators.scaling import Scaling
+from pytsm.nn.linear import Linear
 from pytsm.nn.summary import summarize
 
 Variant = Literal["decay", "mean", "forward", "simple", "simple_no_mask", "simple_no_gaps"]
@@ -36,8 +37,8 @@ class _StateAndSummary(GRUDEncoder):
         self.summary = None
         if summary_size:
             self.summary = nn.Sequential(
-                nn.Dropout(self.layer.dropout),
-                nn.Linear(7 * variables + scaling.static_size, summary_size),
+                Dropout(self.layer.dropout),
+                Linear(7 * variables + scaling.static_size, summary_size),
                 nn.GELU(),
             )
             self.width += summary_size
@@ -74,7 +75,7 @@ class GRUDClassifier(EncoderClassifier):
     bidirectional: bool = False
     dropout: Fraction = 0.2
     head_dropout: Fraction = 0.4
-    n_members: Count = 5
+    n_members: Count = 4
     max_epochs: Count = 200
     batch_size: Count = 128
     learning_rate: Positive = 5e-3
