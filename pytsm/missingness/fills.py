@@ -1,0 +1,71 @@
+"""The simple fills that an imputer has to beat."""
+
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from pytsm.missingness.grid import Grid
+
+Method = Literal["mean", "median", "last", "linear"]
+
+
+class Neighbours(NamedTuple):
+    """For each cell, its series' nearest rows that observe its column, itself included."""
+
+    before: np.ndarray  # int [rows, columns]; where one side has none, the other side's
+    after: np.ndarray
+    share: np.ndarray  # how far in time the cell lies from `before` to `after`; NaN without either
+
+    @classmethod
+    def of(cls, seen: np.ndarray, series: np.ndarray, times: np.ndarray) -> "Neighbours":
+        rows = np.arange(len(seen))[:, None]
+        before = np.maximum.accumulate(np.where(seen, rows, -1))
+        after = np.minimum.accumulate(np.where(seen, rows, len(seen))[::-1])[::-1]
+        has_before = before >= np.searchsorted(series, series)[:, None]
+        has_after = after < np.searchsorted(series, series, "right")[:, None]
+        before = np.where(has_before, before, np.where(has_after, after, rows))
+        after = np.where(has_after, after, before)
+        start = times[before]
+        span = times[after] - start
+        share = np.divide(times[:, None] - start, span, out=np.zeros(span.shape), where=span > 0)
+        share[~(has_before | has_after)] = np.nan
+        return cls(before, after, share)
+
+    def interpolate(self, values: np.ndarray) -> np.ndarray:
+        start = np.take_along_axis(values, self.before, 0)
+        return start + self.share * (np.take_along_axis(values, self.after, 0) - start)
+
+
+def fill(X: Any, method: Method = "mean") -> Any:
+    """A copy of a table or Panel with its gaps filled.
+
+    ``"mean"`` and ``"median"`` are each column's; categories take the commonest. ``"last"`` carries
+    a series' last value forward. ``"linear"`` interpolates in time, and holds the first and last
+    values beyond them. Where those two have nothing to go on, they take the mean. A table is one
+    series, with its rows evenly spaced.
+    """
+    if method not in ("mean", "median", "last", "linear"):
+        raise ValueError(f"method must be 'mean', 'median', 'last' or 'linear', not {method!r}")
+    grid = Grid(X)
+    places = np.flatnonzero((grid.kinds != "other") & ~grid.missing.all(0))
+    numeric = np.isin(places, grid.numeric)
+    values = np.empty((len(grid.frame), len(places)))
+    values[:, numeric] = grid.numbers(places[numeric])
+    usual = np.empty(len(places))
+    usual[numeric] = (np.nanmedian if method == "median" else np.nanmean)(values[:, numeric], 0)
+    classes = {}
+    for at in np.flatnonzero(~numeric):
+        codes, labels = pd.factorize(grid.frame.iloc[:, places[at]])
+        values[:, at], classes[at] = np.where(codes < 0, np.nan, codes), np.asarray(labels)
+        usual[at] = np.bincount(codes[codes >= 0]).argmax()
+    if method in ("last", "linear"):
+        rows = np.arange(len(values))
+        times = rows if grid.panel is None else grid.panel.elapsed()
+        near = Neighbours.of(~np.isnan(values), grid.series, times)
+        if method == "last":
+            share = np.where(near.before > rows[:, None], np.nan, 0 * near.share)
+        else:
+            share = np.where(numeric, near.share, near.share.round())
+        values = near._replace(share=share).interpolate(values)
+    return grid.filled(places, np.where(np.isnan(values), usual, values), classes)

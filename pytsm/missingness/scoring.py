@@ -1,0 +1,80 @@
+"""Scores fills on the cells that were hidden."""
+
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from pytsm.data import names
+from pytsm.missingness.fills import Method, fill
+from pytsm.missingness.grid import Grid
+
+Scale = Literal["minmax", "standard"] | None
+
+
+def aligned(truth: Grid, other: Grid) -> np.ndarray:
+    """Where the columns of ``truth`` stand in ``other``, which must have the same rows."""
+    places = np.arange(len(truth.names))
+    if truth.named and other.named:
+        places = names.positions(truth.names, other.names)
+    elif len(other.names) != len(places):
+        places -= len(places)
+    same = len(truth.frame) == len(other.frame) and places.min(initial=0) >= 0
+    if same and truth.named and other.named:
+        same = truth.frame.index.equals(other.frame.index)
+        if truth.panel is not None and other.panel is not None:
+            same = np.array_equal(truth.panel.ids[truth.series], other.panel.ids[other.series])
+    if not same:
+        raise ValueError(
+            f"{other.argument} must have the columns of {truth.argument}, and its rows in order"
+        )
+    return places
+
+
+def score(truth: Any, hidden: Any, filled: Any, scale: Scale = "minmax") -> pd.Series:
+    """The errors of ``filled`` on the cells that ``truth`` has and ``hidden`` lacks.
+
+    ``rmse`` and ``mae`` cover the numeric columns, each divided by its range in ``truth``
+    (``"minmax"``), its standard deviation (``"standard"``) or nothing. With categorical columns,
+    ``error_rate`` is the share of wrong classes.
+    """
+    if scale not in ("minmax", "standard", None):
+        raise ValueError(f"scale must be 'minmax', 'standard' or None, not {scale!r}")
+    true, gappy, full = Grid(truth, "truth"), Grid(hidden, "hidden"), Grid(filled, "filled")
+    cells = gappy.missing[:, aligned(true, gappy)] & ~true.missing & (true.kinds != "other")
+    if not cells.any():
+        raise ValueError("hidden lacks no value that truth has; make it with hide(truth)")
+    places = aligned(true, full)
+    if (left := (cells & full.missing[:, places]).any(0)).any():
+        raise ValueError(f"filled still has gaps in column {true.names[left.argmax()]!r}")
+    scores = {}
+    if len(numeric := true.numeric[cells[:, true.numeric].any(0)]):
+        values, unit = true.numbers(numeric), np.ones(len(numeric))
+        if scale == "minmax":
+            unit = np.nanmax(values, 0) - np.nanmin(values, 0)
+        elif scale == "standard":
+            unit = np.nanstd(values, 0)
+        errors = (full.numbers(places[numeric]) - values) / np.where(unit > 0, unit, 1)
+        errors = errors[cells[:, numeric]]
+        scores |= {"rmse": np.sqrt(np.mean(errors**2)), "mae": np.abs(errors).mean()}
+    wrong = [
+        true.frame.iloc[cells[:, at], at].to_numpy(object)
+        != full.frame.iloc[cells[:, at], places[at]].to_numpy(object)
+        for at in np.flatnonzero((true.kinds == "categorical") & cells.any(0))
+    ]
+    if wrong:
+        scores["error_rate"] = np.concatenate(wrong).mean()
+    return pd.Series(scores)
+
+
+def compare(
+    truth: Any, hidden: Any, fills: dict[str, Any] | None = None, scale: Scale = "minmax"
+) -> pd.DataFrame:
+    """A table of :func:`score` for each of ``{name: filled}``, and for the simple fills."""
+    methods: list[Method] = ["mean", "median"]
+    if Grid(hidden, "hidden").panel is not None:
+        methods += ["last", "linear"]
+    rows = {name: score(truth, hidden, filled, scale) for name, filled in (fills or {}).items()}
+    for method in methods:
+        rows.setdefault(method, score(truth, hidden, fill(hidden, method), scale))
+    return pd.DataFrame(rows).T
