@@ -1,0 +1,113 @@
+"""Pictures of what an imputer put in the gaps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from pytsm.data import clock
+from pytsm.missingness.grid import Grid
+from pytsm.missingness.scoring import aligned
+from pytsm.plot import style
+
+__all__ = ["imputations"]
+
+_MOST_PANES = 6
+
+
+def imputations(
+    X: Any,
+    filled: Any,
+    *,
+    truth: Any = None,
+    draws: Sequence[Any] = (),
+    row: int = 0,
+    columns: Sequence[str | int] | None = None,
+) -> Figure:
+    """For a Panel, the series at position ``row`` with its fills. For a table, their histograms.
+
+    Args:
+        truth: The data before cells were hidden from it.
+        draws: From ``GAINImputer.sample``. A series shows the middle 80% of them as a band.
+        columns: By default, the six numeric ones with gaps that are observed most often.
+    """
+    others = {"filled": filled} | ({} if truth is None else {"truth": truth})
+    others |= {f"draws[{i}]": draw for i, draw in enumerate(draws)}
+    grid = Grid(X)
+    rows = np.ones(len(grid.frame), bool)
+    if grid.panel is not None:
+        rows = grid.series == np.arange(len(grid.panel))[row]
+    missing = grid.missing[rows]
+    if columns is None:
+        gappy = grid.numeric[missing[:, grid.numeric].any(0)]
+        places = gappy[np.argsort(missing[:, gappy].sum(0), kind="stable")[:_MOST_PANES]]
+    else:
+        places = grid.places(columns, "columns")
+    if not len(places):
+        raise ValueError("X has no gaps in numeric columns to show; name some with columns=")
+    values = {"X": grid.numbers(places)[rows]}
+    for name, data in others.items():
+        other = Grid(data, name)
+        values[name] = other.numbers(aligned(grid, other)[places])[rows]
+
+    across = min(len(places), 3 if grid.panel is None else 2)
+    down = -(-len(places) // across)
+    figure, panes = style.grid(down, across, (9, 0.6 + 1.9 * down))
+    for at, ax in enumerate(panes.flat):
+        if at >= len(places):
+            ax.set_visible(False)
+            continue
+        given, fills, *rest = (table[:, at] for table in values.values())
+        hidden = np.where(np.isnan(given), rest.pop(0), np.nan) if truth is not None else None
+        if grid.panel is None:
+            _histograms(ax, given, fills, hidden, rest)
+        else:
+            _series(ax, grid.panel[row], given, fills, hidden, rest)
+        ax.set_title(style.text(grid.names[places[at]]), loc="left", fontsize=10)
+    entries = {}
+    for ax in panes.flat:
+        handles, labels = ax.get_legend_handles_labels()
+        entries |= dict(zip(labels, handles, strict=True))
+    figure.legend(entries.values(), entries, loc="outside upper center", ncols=4, frameon=False)
+    return figure
+
+
+def _series(
+    ax: Axes, series: Any, given: Any, fills: Any, hidden: Any, draws: list[np.ndarray]
+) -> None:
+    times = series.times
+    if times.dtype.kind == "M":
+        times = clock.with_zone(times, series.timezone)
+        ax.tick_params(axis="x", labelrotation=20)
+    elif times.dtype.kind == "m":
+        times = series.elapsed()
+    if draws:
+        low, high = np.quantile(draws, [0.1, 0.9], axis=0)
+        ax.fill_between(times, low, high, color=style.BLUE, alpha=0.2, lw=0, label="80% of draws")
+    ax.plot(times, fills, color=style.BLUE, lw=1.2, label="filled")
+    ax.plot(times, given, ".", color="black", ms=5, label="observed")
+    if hidden is not None:
+        ax.plot(times, hidden, "x", color=style.RED, ms=5, label="hidden")
+
+
+def _histograms(ax: Axes, given: Any, fills: Any, hidden: Any, draws: list[np.ndarray]) -> None:
+    gaps = np.isnan(given)
+    parts = [("observed", given, style.GREY), ("filled", fills[gaps], style.BLUE)]
+    if draws:
+        parts.append(("drawn", np.concatenate([draw[gaps] for draw in draws]), style.GREEN))
+    if hidden is not None:
+        parts.append(("hidden", hidden, style.RED))
+    known = np.unique(given[~gaps])
+    edges = np.histogram_bin_edges(known, 24)
+    if 1 < len(known) <= 24:  # one bar for each value
+        middles = (known[1:] + known[:-1]) / 2
+        edges = np.r_[2 * known[0] - middles[0], middles, 2 * known[-1] - middles[-1]]
+    for label, values, color in parts:
+        if len(values := values[~np.isnan(values)].clip(edges[0], edges[-1])):
+            shares = np.histogram(values, edges)[0] / len(values)
+            solid = label == "observed"
+            ax.stairs(
+                shares, edges, fill=solid, color=color, alpha=0.4 if solid else 1, label=label
+            )

@@ -1,0 +1,115 @@
+"""GAINImputer on Panels."""
+
+import numpy as np
+import pytest
+
+from pytsm import GAINImputer, Panel
+from pytsm.missingness import compare, hide
+from tests.estimator_contract import EstimatorContract, small_cohort
+
+
+def tiny(**options):
+    usual = {"hidden_size": 8, "max_epochs": 1, "steps_per_epoch": 2, "random_state": 0}
+    return GAINImputer(**usual | options)
+
+
+def walks(count=60, steps=40, seed=0):
+    """Irregular random walks; the second variable follows the first."""
+    rng = np.random.default_rng(seed)
+    gaps = rng.exponential(size=(count, steps))
+    x = (rng.normal(size=(count, steps, 3)) * np.sqrt(gaps)[..., None]).cumsum(1)
+    x[..., 1] = 50 - 2 * x[..., 0]
+    return Panel.from_array(x, gaps.cumsum(1), variables=["a", "b", "c"])
+
+
+@pytest.fixture(scope="module")
+def model():
+    options = {"hidden_size": 48, "max_epochs": 2, "steps_per_epoch": 120, "learning_rate": 0.01}
+    return tiny(**options).fit(hide(walks(), random_state=0))
+
+
+class TestContract(EstimatorContract):
+    estimator = tiny(max_epochs=2, batch_size=64)
+    changes = {"dropout": 0.5, "adversarial": True, "variant": "code"}  # noqa: RUF012
+    tested_elsewhere = set(estimator.get_params()) - {*changes, "batch_size", "learning_rate"}
+
+    def output(self, model, X):
+        filled = np.asarray(model.transform(X))
+        return np.pad(filled, [(0, 0), (0, 8 - filled.shape[1]), (0, 0)], constant_values=np.nan)
+
+
+def test_new_series_are_filled_better_than_by_interpolation(model):
+    truth = walks(seed=1)
+    hidden = hide(truth, random_state=1)
+    filled = model.transform(hidden)
+    errors = compare(truth, hidden, {"gain": filled}, "standard")["mae"]
+    assert errors["gain"] < 0.85 * errors["linear"] < 0.85 * errors["last"]
+    seen = ~np.isnan(hidden.values)
+    assert filled.values[seen].tobytes() == hidden.values[seen].tobytes()
+    assert np.array_equal(filled.times, hidden.times) and filled.variables == hidden.variables
+
+
+def test_draws_cover_the_truth_and_move_smoothly_through_a_gap(model):
+    truth = walks(seed=1)
+    hidden = hide(truth, 0.2, "block", random_state=1)
+    draws = np.array([draw.values for draw in model.sample(hidden, 19, random_state=0)])
+    gaps = np.isnan(hidden.values)
+    covered = (draws.min(0) < truth.values) & (truth.values < draws.max(0))
+    assert covered[gaps].mean() == pytest.approx(0.9, abs=0.08)
+    noise, inside = draws - draws.mean(0), gaps[1:] & gaps[:-1]
+    assert (
+        np.corrcoef(noise[:, 1:][:, inside].ravel(), noise[:, :-1][:, inside].ravel())[0, 1] > 0.5
+    )
+
+
+def test_a_series_at_a_new_level_is_filled_at_that_level(model):
+    truth = walks(5, seed=2).map_values(lambda values, _: values - 1000)
+    hidden = hide(truth, random_state=0)
+    assert np.abs(model.transform(hidden).values - truth.values).max() < 25
+
+
+def test_pieces_and_parts_join_up(model, monkeypatch):
+    x = np.asarray(walks(3, 700, seed=3)).clip(-10, 60)
+    panel = hide(Panel.from_array(x, lengths=[700, 0, 301], variables=[*"abc"]), random_state=0)
+    whole = model.transform(panel).values
+    monkeypatch.setattr("pytsm.estimators.gain_series._PIECE", 100)
+    monkeypatch.setattr("pytsm.estimators.gain._PART_CELLS", 600)
+    np.testing.assert_allclose(model.transform(panel).values, whole, atol=1e-2)
+
+
+def test_variables_are_matched_by_name(model):
+    panel = hide(walks(3), random_state=0)
+    other = panel.with_values(panel.values[:, [2, 0, 1]], ["c", "a", "extra"])
+    filled = model.transform(other)
+    assert filled.variables == ("a", "b", "c", "extra")
+    np.testing.assert_array_equal(filled.values[:, 3], panel.values[:, 1])
+    np.testing.assert_array_equal(
+        filled.values[:, :3], model.transform(panel.select(["a", "c"])).values
+    )
+    with pytest.raises(TypeError, match="fitted on series"):
+        model.transform(panel.values)
+
+
+def test_an_array_keeps_its_dtype_and_kinds_can_be_declared():
+    x = np.random.default_rng(0).normal(size=(10, 12, 3))
+    x[..., 1], x[..., 2] = np.where(x[..., 0] > 0, 2, 9), x[..., 2].round()
+    hidden = hide(x, random_state=0)
+    model = tiny(categorical=[1], integer=[2]).fit(hidden)
+    for filled in (model.transform(hidden), *model.sample(hidden, 1)):
+        assert np.array_equal(filled[~np.isnan(hidden)], x[~np.isnan(hidden)])
+        assert set(filled[..., 1].flat) == {2, 9} and (filled[..., 2] % 1 == 0).all()
+
+
+def test_a_variable_that_is_never_observed_keeps_losses_finite():
+    panel = small_cohort()[0].select(["a", "b", "never"])
+    with pytest.warns(UserWarning, match="'never' keep their gaps"):
+        filled = (model := tiny(adversarial=True)).fit_transform(panel)
+    assert np.isfinite(model.history_.training_loss + model.history_.validation_loss).all()
+    assert np.isfinite(filled.values[:, :2]).all()
+
+
+def test_panels_without_steps_pass(model):
+    panel = walks(2)
+    assert len(model.transform(panel[:0])) == 0
+    empty = Panel.from_array(np.asarray(panel), lengths=[0, 0], variables=panel.variables)
+    assert model.transform(empty).lengths.tolist() == [0, 0]
