@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pytsm.ops.fused import without_autocast
+
 
 def _run(x: Tensor, weights: Tensor, hidden: int) -> Tensor:
     gates = 4 * hidden
@@ -71,7 +73,7 @@ class LSTM(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         run = _traced if torch.compiler.is_compiling() else _run
-        with torch.autocast(x.device.type if not x.is_meta else "cpu", enabled=False):
+        with without_autocast(x.device):
             return run(x.to(self.weights.dtype), self.weights, self.hidden_size)
 
     def extra_repr(self) -> str:

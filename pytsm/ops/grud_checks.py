@@ -30,7 +30,9 @@ def check_weights(inputs: Inputs) -> None:
     """Refuses weights that do not fit together."""
     size, variables = inputs.weight_hh.shape[-1], inputs.weight_ih.shape[-1]
     for decay in ("decay_x", "decay_h"):
-        if (getattr(inputs, f"{decay}_weight") is None) != (getattr(inputs, f"{decay}_bias") is None):
+        if (getattr(inputs, f"{decay}_weight") is None) != (
+            getattr(inputs, f"{decay}_bias") is None
+        ):
             raise ValueError(f"{decay}_weight and {decay}_bias go together")
     shapes = weight_shapes(variables, size)
     dtype = inputs.weight_hh.dtype
@@ -78,7 +80,9 @@ def checked_data(inputs: Inputs) -> Inputs:
     names = _other_dtypes(expected, weight_hh.device)
     if not names:
         return inputs
-    changed = {name: _as_float(name, getattr(inputs, name), dtype) for name in names if name not in CLOCK}
+    changed = {
+        name: _as_float(name, getattr(inputs, name), dtype) for name in names if name not in CLOCK
+    }
     if lengths is not None and "lengths" in names:
         if lengths.is_floating_point() or lengths.dtype is torch.bool:
             raise TypeError(f"lengths must be integers, not {lengths.dtype}")

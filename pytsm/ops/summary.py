@@ -1,21 +1,28 @@
 """Statistics of each variable of each series, over the steps where it is observed."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from pytsm.ops import backends
+from pytsm.ops.fused import Buffers, FusedOp
 
 STATISTICS = ("mean", "last", "minimum", "maximum", "variance", "roughness", "count")
 
 
-def observed_cells(x: Tensor, lengths: Tensor | None) -> Tensor:
-    """Which cells of ``x`` [B,T,D] are neither NaN nor past their row's length."""
+def _check_shapes(x: Tensor, lengths: Tensor | None) -> None:
     if x.dim() != 3:
         raise ValueError(f"x must be [batch, steps, variables], not {list(x.shape)}")
+    if lengths is not None and lengths.shape != x.shape[:1]:
+        raise ValueError(f"lengths must be [{len(x)}], one a row, not {list(lengths.shape)}")
+
+
+def observed_cells(x: Tensor, lengths: Tensor | None) -> Tensor:
+    """Which cells of ``x`` [B,T,D] are neither NaN nor past their row's length."""
+    _check_shapes(x, lengths)
     if lengths is None:
         return ~x.isnan()
-    if lengths.shape != x.shape[:1]:
-        raise ValueError(f"lengths must be [{len(x)}], one a row, not {list(lengths.shape)}")
     real = torch.arange(x.shape[1], device=x.device) < lengths.to(x.device)[:, None]
     return ~x.isnan() & real[..., None]
 
@@ -54,17 +61,30 @@ def summary(x: Tensor, lengths: Tensor | None = None, segments: int = 1) -> Tens
     """
     if segments < 1:
         raise ValueError(f"segments must be at least 1, not {segments}")
-    plain = x.dtype == torch.float32 and x.dim() == 3 and not x.requires_grad
-    if not plain or torch.compiler.is_compiling():
-        return summary_reference(x, lengths, segments)
+    _check_shapes(x, lengths)
     backend = backends.choose(x.device.type, gpu="reference")
-    if backend not in backends.instruction_sets():
-        return summary_reference(x, lengths, segments)
-    statistics = x.new_empty(len(x), len(STATISTICS) + segments, x.shape[2])
-    buffers = {
-        "x": x.contiguous(),
-        "lengths": None if lengths is None else lengths.long().contiguous(),
-        "statistics": statistics,
-    }
-    backends.module(backend).summary(buffers, *x.shape, segments, torch.get_num_threads())
-    return statistics
+    if x.dtype != torch.float32:
+        backend = "reference"
+    lengths = None if lengths is None else lengths.to(x.device, torch.int64)
+    return _summary(x, lengths, segments, backend=backend)[0]
+
+
+class _Summary(FusedOp):
+    name = "summary"
+    arguments = "Tensor x, Tensor? lengths, int segments"
+    results = ("statistics",)
+    differentiable = ()
+
+    def reference(self, *arguments: Any) -> tuple[Tensor, ...]:
+        return (summary_reference(*arguments),)
+
+    def allocate(self, buffers: Buffers) -> tuple[Tensor, ...]:
+        x = buffers["x"]
+        return (x.new_empty(x.shape[0], len(STATISTICS) + buffers["segments"], x.shape[2]),)
+
+    def forward(self, buffers: Buffers, backend: str) -> None:
+        sizes = *buffers["x"].shape, buffers["segments"]
+        backends.module(backend).summary(buffers, *sizes, torch.get_num_threads())
+
+
+_summary = _Summary()

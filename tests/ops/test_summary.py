@@ -42,3 +42,8 @@ def test_features_of_constant_and_absent_variables_have_finite_gradients():
     assert features.isfinite().all()
     assert x.grad.isfinite().all()
     assert x.grad[..., 2].all()
+
+
+def test_op_is_registered_correctly():
+    arguments = torch.randn(2, 5, 3), torch.tensor([5, 2]), 2, BACKENDS[-1]
+    torch.library.opcheck(torch.ops.pytsm.summary, arguments, test_utils="test_faketensor")
