@@ -15,6 +15,7 @@ import triton.language as tl
 from pytsm.kernels.ragged import (
     find_tile,
     jit_for_any_batch,
+    launch,
     load_block,
     load_vector,
     padded,
@@ -211,30 +212,31 @@ def key_backward_kernel(
 
 
 def _launch(kernel: Any, buffers: dict[str, Any]) -> None:
-    qkv, offsets = buffers["qkv"], buffers["offsets"]
+    qkv, sequences = buffers["qkv"], len(buffers["offsets"]) - 1
     rows, _, heads, dim = qkv.shape
-    sequences = len(offsets) - 1
     # Tiles depend on the width of a head alone, and fit the 99 KB of shared memory of sm_86.
     row_bytes = padded(dim) * qkv.element_size()
     own = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
     walk = 64 if row_bytes <= 128 else 32 if row_bytes <= 256 else 16
+    if qkv.dtype == torch.float32:  # its split operands would spill from the registers
+        walk = max(16, walk // 2)
     # Three TF32 products come close to float32; one is used only if torch's matmul may too.
     exact = qkv.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    with torch.cuda.device_of(qkv):
-        kernel[tile_count(rows, sequences, own), heads](
-            **{name: buffers[name] for name in kernel.arg_names if name in buffers},
-            rows=rows,
-            sequences=sequences,
-            HEADS=heads,
-            DIM=dim,
-            PADDED=padded(dim),
-            OWN=own,
-            WALK=walk,
-            CAUSAL=int(buffers["causal"]),
-            PRECISION="tf32x3" if exact else "tf32",
-            num_warps=4,
-            num_stages=2,
-        )
+    launch(
+        kernel,
+        (tile_count(rows, sequences, own), heads),
+        buffers,
+        rows=rows,
+        HEADS=heads,
+        DIM=dim,
+        PADDED=padded(dim),
+        OWN=own,
+        WALK=walk,
+        CAUSAL=int(buffers["causal"]),
+        PRECISION="tf32x3" if exact else "tf32",
+        num_warps=4,
+        num_stages=2,
+    )
 
 
 def forward(buffers: dict[str, Any]) -> None:

@@ -15,6 +15,7 @@ import triton.language as tl
 from pytsm.kernels.ragged import (
     find_sequence,
     jit_for_any_batch,
+    launch,
     load_block,
     load_vector,
     padded,
@@ -45,12 +46,17 @@ def _shares(gate):
 
 
 @triton.jit
-def _absorb(top, total, mixed, scores, h, count):
-    """One step of an online softmax over ``scores``, with its weighted sum of the rows of h."""
+def _absorb(top, total, scores, count):
+    """One step of an online softmax: the largest score so far, and the total of e^(score - it)."""
     scores = tl.where(tl.arange(0, STEPS) < count, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 0))
-    shrink, p = tl.exp(top - new_top), tl.exp(scores - new_top)
-    return new_top, total * shrink + tl.sum(p, 0), mixed * shrink + tl.sum(p[:, None] * h, 0)
+    return new_top, total * tl.exp(top - new_top) + tl.sum(tl.exp(scores - new_top), 0)
+
+
+@triton.jit
+def _softmax(scores, count, top, total):
+    visit = tl.arange(0, STEPS)
+    return tl.exp(tl.load(scores + visit, visit < count, other=float("-inf")) - top) / total
 
 
 @jit_for_any_batch
@@ -87,7 +93,6 @@ def forward_kernel(
 
     local_top, global_top = float("-inf"), float("-inf")
     local_total, global_total = 0.0, 0.0
-    local_mix, global_mix = tl.zeros([PADDED_E], tl.float32), tl.zeros([PADDED_E], tl.float32)
     for step in range(0, length, STEPS):
         row, count = start + step, length - step
         h = load_block(hidden + row * E, count, E, E, STEPS, PADDED_E).to(tl.float32)
@@ -95,33 +100,29 @@ def forward_kernel(
         local_scores, global_scores = tl.sum(h * w_local[None, :], 1), tl.sum(keys * q[None, :], 1)
         store_vector(scores + row, count, local_scores)
         store_vector(scores + rows + row, count, global_scores)
-        local_top, local_total, local_mix = _absorb(
-            local_top, local_total, local_mix, local_scores, h, count
-        )
-        global_top, global_total, global_mix = _absorb(
-            global_top, global_total, global_mix, global_scores, h, count
-        )
-
-    # A softmax's total is at least 1 unless the sequence is empty.
-    local_scale = 1 / tl.where(length > 0, local_total, 1.0)
-    global_scale = 1 / tl.where(length > 0, global_total, 1.0)
-    local_share, global_share = _shares(gate + 2 * sequence)
-    mix = local_share * local_scale * local_mix + global_share * global_scale * global_mix
-    store_vector(pooled + sequence * E, E, mix)
+        local_top, local_total = _absorb(local_top, local_total, local_scores, count)
+        global_top, global_total = _absorb(global_top, global_total, global_scores, count)
 
     tl.debug_barrier()  # a thread may now read scores that another one wrote
+    local_share, global_share = _shares(gate + 2 * sequence)
+    mix = tl.zeros([PADDED_E], tl.float32)
     for step in range(0, length, STEPS):
         row, count = start + step, length - step
-        alpha = tl.exp(load_vector(scores + row, count, STEPS) - local_top) * local_scale
-        beta = tl.exp(load_vector(scores + rows + row, count, STEPS) - global_top) * global_scale
+        alpha = _softmax(scores + row, count, local_top, local_total)
+        beta = _softmax(scores + rows + row, count, global_top, global_total)
+        fused = local_share * alpha + global_share * beta
         store_vector(weights + 3 * row, count, alpha, 3)
         store_vector(weights + 3 * row + 1, count, beta, 3)
-        store_vector(weights + 3 * row + 2, count, local_share * alpha + global_share * beta, 3)
+        store_vector(weights + 3 * row + 2, count, fused, 3)
+        h = load_block(hidden + row * E, count, E, E, STEPS, PADDED_E).to(tl.float32)
+        mix += tl.sum(fused[:, None] * h, 0)
+    store_vector(pooled + sequence * E, E, mix)
 
 
 @triton.jit
-def _weights_and_gradients(weights, grad_weights, count, h, grad_mix, local_share, global_share):
+def _upstream(weights, grad_weights, row, count, h, grad_mix, local_share, global_share):
     """alpha and beta of a block, and the gradients of alpha, beta and the fused weight."""
+    weights, grad_weights = weights + 3 * row, grad_weights + 3 * row
     alpha, beta = load_vector(weights, count, STEPS, 3), load_vector(weights + 1, count, STEPS, 3)
     grad_fused = tl.sum(h * grad_mix[None, :], 1) + load_vector(grad_weights + 2, count, STEPS, 3)
     grad_alpha = local_share * grad_fused + load_vector(grad_weights, count, STEPS, 3)
@@ -179,14 +180,8 @@ def backward_kernel(
         for step in range(0, length, STEPS):
             row, count = start + step, length - step
             h = load_block(hidden + row * E, count, E, E, STEPS, PADDED_E).to(tl.float32)
-            alpha, beta, grad_alpha, grad_beta, grad_fused = _weights_and_gradients(
-                weights + 3 * row,
-                grad_weights + 3 * row,
-                count,
-                h,
-                grad_mix,
-                local_share,
-                global_share,
+            alpha, beta, grad_alpha, grad_beta, grad_fused = _upstream(
+                weights, grad_weights, row, count, h, grad_mix, local_share, global_share
             )
             local_mean += tl.sum(alpha * grad_alpha, 0)
             global_mean += tl.sum(beta * grad_beta, 0)
@@ -198,14 +193,8 @@ def backward_kernel(
         for step in range(0, length, STEPS):
             row, count = start + step, length - step
             h = load_block(hidden + row * E, count, E, E, STEPS, PADDED_E).to(tl.float32)
-            alpha, beta, grad_alpha, grad_beta, _ = _weights_and_gradients(
-                weights + 3 * row,
-                grad_weights + 3 * row,
-                count,
-                h,
-                grad_mix,
-                local_share,
-                global_share,
+            alpha, beta, grad_alpha, grad_beta, _ = _upstream(
+                weights, grad_weights, row, count, h, grad_mix, local_share, global_share
             )
             grad_local = (alpha * (grad_alpha - local_mean))[:, None]
             grad_global = (beta * (grad_beta - global_mean))[:, None]
@@ -237,20 +226,20 @@ def backward_kernel(
 def _launch(kernel: Any, programs: int, buffers: dict[str, Tensor]) -> None:
     rows, width = buffers["hidden"].shape
     key_size, features = buffers["key_weight"].shape
-    with torch.cuda.device_of(buffers["hidden"]):
-        kernel[(programs,)](
-            **{name: buffers[name] for name in kernel.arg_names if name in buffers},
-            rows=rows,
-            sequences=len(buffers["query"]),
-            E=width,
-            F=features,
-            S=key_size,
-            PADDED_E=padded(width),
-            PADDED_F=padded(features),
-            PADDED_S=padded(key_size),
-            num_warps=8,
-            num_stages=1,
-        )
+    launch(
+        kernel,
+        (programs,),
+        buffers,
+        rows=rows,
+        E=width,
+        F=features,
+        S=key_size,
+        PADDED_E=padded(width),
+        PADDED_F=padded(features),
+        PADDED_S=padded(key_size),
+        num_warps=8,
+        num_stages=1,
+    )
 
 
 def forward(buffers: dict[str, Tensor]) -> None:

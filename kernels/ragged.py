@@ -4,6 +4,9 @@ Row numbers are 64-bit; steps within a sequence are 32-bit. Bounds are clamped t
 value in ``offsets`` leads to an access outside it.
 """
 
+from typing import Any
+
+import torch
 import triton
 import triton.language as tl
 
@@ -11,6 +14,14 @@ import triton.language as tl
 jit_for_any_batch = triton.jit(
     do_not_specialize=["rows", "sequences"], do_not_specialize_on_alignment=["offsets"]
 )
+
+
+def launch(kernel: Any, grid: tuple[int, ...], buffers: dict[str, Any], **settings: Any) -> None:
+    """Runs a kernel on those ``buffers`` that it names, on their device's current stream."""
+    named = {name: buffers[name] for name in kernel.arg_names if name in buffers}
+    offsets = buffers["offsets"]
+    with torch.cuda.device_of(offsets):
+        kernel[grid](**named, sequences=len(offsets) - 1, enable_fp_fusion=True, **settings)
 
 
 def padded(size: int) -> int:

@@ -1,10 +1,12 @@
 """Inputs for the attention and pooling ops, and their comparison with the float64 reference."""
 
 import contextlib
+import copy
 from unittest import mock
 
 import torch
 
+from pytsm.nn.attention import TimeAwareAttention
 from pytsm.ops.attention import ragged_attention
 from pytsm.ops.pooling import time_aware_pooling
 
@@ -74,7 +76,11 @@ def poisoned_buffers():
     """Fills new buffers with NaN, so that a cell which a kernel skips is seen."""
 
     def poisoned(make):
-        return lambda *arguments, **options: make(*arguments, **options).fill_(torch.nan)
+        def make_and_fill(*arguments, **options):
+            buffer = make(*arguments, **options)
+            return buffer.fill_(torch.nan) if buffer.is_floating_point() else buffer
+
+        return make_and_fill
 
     with (
         mock.patch("torch.empty_like", poisoned(torch.empty_like)),
@@ -84,6 +90,7 @@ def poisoned_buffers():
 
 
 def assert_near(actual, expected, tolerance, name=""):
+    actual, expected = actual.detach(), expected.detach()
     scale = max(1.0, float(expected.abs().max())) if expected.numel() else 1.0
     torch.testing.assert_close(
         actual.cpu().double(),
@@ -106,3 +113,23 @@ def check_op(name, lengths, device="cpu", **options):
     assert actual["result 0"].dtype is dtype
     for key in expected:
         assert_near(actual[key], expected[key], TOLERANCES[dtype], key)
+
+
+def with_gradients(function, layer, x, *rest):
+    """A layer's two results, then the gradients of ``x`` and of every parameter."""
+    pooled, weights = function(x, *rest)
+    loss = pooled.float().sin().sum() + weights.float().square().sum()
+    return pooled, weights, *torch.autograd.grad(loss, [x, *layer.parameters()])
+
+
+def check_layer(lengths, device="cpu", **options):
+    """The same for the whole layer."""
+    torch.manual_seed(0)
+    layer, lengths = TimeAwareAttention(8, 2, **options), torch.tensor(lengths)
+    shape = len(lengths), int(lengths.max()) + 1
+    x, times = torch.randn(*shape, 8, requires_grad=True), torch.rand(shape).cumsum(1)
+    exact = copy.deepcopy(layer).double()
+    expected = with_gradients(exact, exact, x.double(), times, lengths)
+    given = (tensor.to(device) for tensor in (x, times, lengths))
+    for pair in zip(with_gradients(layer.to(device), layer, *given), expected, strict=True):
+        assert_near(*pair, TOLERANCES[torch.float32])

@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pytsm
 from pytsm.nn.attention import TimeAwareAttention
-from tests.ragged_cases import assert_near
+from tests.ragged_cases import assert_near, with_gradients
 
 VARIANTS = [
     {},
@@ -25,12 +25,6 @@ def batch(lengths, steps=None):
     shape = len(lengths), max(lengths) if steps is None else steps
     x = torch.randn(*shape, 12, requires_grad=True)
     return x, torch.rand(shape).cumsum(1), torch.tensor(lengths, dtype=torch.int64)
-
-
-def with_gradients(function, layer, x, *rest):
-    pooled, weights = function(x, *rest)
-    loss = pooled.float().sin().sum() + weights.float().square().sum()
-    return pooled, weights, *torch.autograd.grad(loss, [x, *layer.parameters()])
 
 
 def by_the_paper(layer, x, times):
@@ -86,7 +80,7 @@ def test_values_and_gradients_follow_the_paper(options):
     expected = with_gradients(lambda x, t: by_the_paper(exact, x[0], t[0]), exact, *wide)
     torch.testing.assert_close(with_gradients(exact.explain, exact, *wide), expected)
     for pair in zip(with_gradients(layer.explain, layer, x, times), expected, strict=True):
-        assert_near(*(tensor.detach() for tensor in pair), 1e-5)
+        assert_near(*pair, 1e-5)
 
 
 @pytest.mark.parametrize("filler", [torch.nan, 1e30])
@@ -161,12 +155,12 @@ def test_autocast_and_half_weights_survive_a_huge_gap(dtype):
     layer, before = make(time_bias=True), torch.nn.Linear(12, 12)
     x, times, lengths = batch([5, 3])
     times[:, 2:] += 1e6
-    expected = layer(before(x), times, lengths)[0].detach()
+    expected = layer(before(x), times, lengths)[0]
     with torch.autocast("cpu", dtype):
         mixed = with_gradients(layer, layer, before(x), times, lengths)
     half = with_gradients(layer.to(dtype), layer, before(x).to(dtype), times, lengths)
     for results in (mixed, half):
-        assert_near(results[0].detach(), expected, 4 * torch.finfo(dtype).eps)
+        assert_near(results[0], expected, 4 * torch.finfo(dtype).eps)
         assert all(tensor.isfinite().all() for tensor in results)
 
 
