@@ -64,7 +64,8 @@ class AttentionEncoder(Encoder):
     """The pooled visits beside the static features. ``options`` go to ``TimeAwareAttention``.
 
     With a ``vocabulary`` it reads batches of ``vocabulary.apply(visits)``, and without one of a
-    Panel, where a step's vector comes from each variable's latest value and whether it is new.
+    Panel, where a step's vector comes from each variable's latest value and mean so far. In
+    training, ``input_dropout`` is the chance that a row's variable is hidden.
     """
 
     def __init__(
@@ -82,7 +83,7 @@ class AttentionEncoder(Encoder):
         self.codes = CodeEmbedding(len(vocabulary.codes), width) if vocabulary else None
         if self.codes is not None:  # an unseen code has no effect unless rare ones teach it one
             nn.init.zeros_(self.codes.weight[-1])
-        self.values = None if vocabulary else Linear(3 * len(scaling.variables), width)
+        self.values = None if vocabulary else Linear(4 * len(scaling.variables), width)
         self.static = nn.Linear(scaling.static_size, width, False) if scaling.static_size else None
         self.input_dropout = input_dropout
         self.width = width + scaling.static_size
@@ -104,10 +105,12 @@ class AttentionEncoder(Encoder):
         return self.attention.attend(visits, steps)
 
     def _features(self, x: Tensor, steps: Steps) -> Tensor:
-        """[N, 3 D]: each variable's latest value or 0, whether it has one, whether it is new."""
+        """[N, 4 D]: each variable's latest value and mean so far, and if it is known or new."""
         if self.training and self.input_dropout:
             x = x.masked_fill(torch.rand_like(x[:, :1]) < self.input_dropout, torch.nan)
-        new = ~x.isnan()
+        values, new = x.nan_to_num(), (x == x).to(x.dtype)
         step = torch.arange(x.shape[1], device=x.device, dtype=torch.int32)
-        latest = steps.pack(x.gather(1, (new * step[:, None]).cummax(1).indices))
-        return torch.cat([latest.nan_to_num(), ~latest.isnan(), steps.pack(new)], 1)
+        latest = values.gather(1, (new.int() * step[:, None]).cummax(1).indices)
+        counts = steps.pack(new.cumsum(1))
+        means = steps.pack(values.cumsum(1)) / counts.clamp(min=1)
+        return torch.cat([steps.pack(latest), means, counts.clamp(max=1), steps.pack(new)], 1)
