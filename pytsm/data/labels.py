@@ -88,6 +88,7 @@ def _spelled(ids: Any) -> pd.Index:
 
 def find_ids(ids: np.ndarray, index: pd.Index, argument: str) -> np.ndarray:
     """Where each id stands in ``index``, which must hold them all."""
+    rows, ids = pd.factorize(ids)
     if ids.dtype.kind != "i" or index.dtype.kind != "i":
         ids, index = _spelled(ids).to_numpy(), _spelled(index)
     if not index.is_unique:
@@ -95,7 +96,7 @@ def find_ids(ids: np.ndarray, index: pd.Index, argument: str) -> np.ndarray:
             f"{argument} repeats the id {names.preview(index[index.duplicated()][:1])}"
         )
     places = index.get_indexer(ids)
-    absent = pd.unique(ids[places < 0])
+    absent = ids[places < 0]
     if len(absent):
         stripped = str(absent[0]).lstrip("0") in index
         raise ValueError(
@@ -103,4 +104,4 @@ def find_ids(ids: np.ndarray, index: pd.Index, argument: str) -> np.ndarray:
             f"and its own look like {names.preview(index[:3])}"
             + (". Read them as text to keep their leading zeros" if stripped else "")
         )
-    return places
+    return places[rows]

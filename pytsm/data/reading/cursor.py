@@ -16,7 +16,7 @@ from pytsm.data.reading.numbers import INFINITE, NumberParser
 from pytsm.data.reading.table import Columns, Table
 from pytsm.data.reading.text import BadCell, Format
 
-BATCH_CELLS = 1 << 18
+BATCH_CELLS = 3 << 16
 
 
 class Cursor:
@@ -92,11 +92,11 @@ class Cursor:
         with self._blaming(column):
             return self._times(self[column])
 
-    def keys(self, column: str, absent: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
+    def keys(self, column: str, absent: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
         """The column's distinct cells as text, and each row's place among them."""
         with self._blaming(column):
             cells, places = text.distinct(self[column])
-            return text.as_text(cells, absent).to_numpy(zero_copy_only=False), places
+            return text.as_text(cells, absent), places
 
     def mixed(self, column: str, as_text: bool) -> "Mixed":
         """A column that may turn out to hold numbers or categories."""

@@ -93,6 +93,7 @@ class DelimitedFile(Table):
                         null_values=[""],
                         strings_can_be_null=True,
                     ),
+                    pa.system_memory_pool(),  # the default one keeps tens of MB for each thread
                 )
                 for batch in _regrouped(reader, rows):
                     last = batch.column(str(width - 1))[-1:].cast(pa.binary())[0].as_py()
@@ -199,7 +200,7 @@ def _regrouped(batches: Iterator[pa.RecordBatch], rows: int) -> Iterator[pa.Reco
     for batch in batches:
         held.append(batch)
         if sum(map(len, held)) >= rows:
-            joined, held = pa.Table.from_batches(held).combine_chunks(), []
+            joined, held = pa.Table.from_batches(held).combine_chunks(pa.system_memory_pool()), []
             yield from joined.to_batches(rows if len(joined) > 2 * rows else None)
     if sum(map(len, held)):
         yield from pa.Table.from_batches(held).combine_chunks().to_batches()

@@ -61,7 +61,7 @@ def _read(
                 part.add(cursor)
             if id is not None:
                 spelled, places = cursor.keys(id, ABSENT)
-                ids.append(np.array(spelled, object)[places])
+                ids.append(spelled.to_numpy(zero_copy_only=False)[places])
                 text_ids |= is_typed_text(table, cursor[id])
                 filled.append(pd.notna(ids[-1]))
             else:

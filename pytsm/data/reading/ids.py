@@ -1,12 +1,12 @@
 """Numbers ids, variables and codes in order of first appearance."""
 
 import re
-from collections.abc import Iterable
 from itertools import repeat
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pytsm.data.reading.table import Table
 
@@ -21,16 +21,26 @@ class _Numbers(dict[str | None, int]):
 class Numbering:
     def __init__(self) -> None:
         self._numbers = _Numbers({None: -1})
+        self._known = pa.array([None], pa.string())  # the first of those keys
 
     def __len__(self) -> int:
         return len(self._numbers) - 1
 
-    def add(self, keys: Iterable[str | None]) -> np.ndarray:
-        """Each key's number, or -1 for None."""
-        return np.fromiter(map(self._numbers.__getitem__, keys), np.int32)
+    def add(self, keys: pa.Array) -> np.ndarray:
+        """Each key's number, or -1 for null."""
+        numbers = np.full(len(keys), -1, np.int32)
+        if len(self) <= 8 * len(keys):  # as in a shuffled table, where Arrow beats the dict
+            if len(self._known) < 0.99 * len(self):
+                self._known = pa.array(list(self._numbers), pa.string())
+            numbers += pc.index_in(keys, self._known).fill_null(0).to_numpy()
+        rest = np.flatnonzero(numbers < 0)
+        texts = keys.take(rest).to_numpy(zero_copy_only=False)
+        numbers[rest] = np.fromiter(map(self._numbers.__getitem__, texts), np.int32)
+        return numbers
 
-    def find(self, keys: Iterable[str | None]) -> np.ndarray:
-        return np.fromiter(map(self._numbers.get, keys, repeat(-1)), np.int32)
+    def find(self, keys: pa.Array) -> np.ndarray:
+        """Like ``add``, but a new key gets -1."""
+        return np.fromiter(map(self._numbers.get, keys.to_pylist(), repeat(-1)), np.int32)
 
     def keys(self) -> list[str]:
         return [key for key in self._numbers if key is not None]
@@ -38,7 +48,7 @@ class Numbering:
     def sorted(self) -> tuple[tuple[str, ...], np.ndarray]:
         """The keys in an order that does not depend on the rows', and each number's place in it."""
         keys = sorted(self.keys())
-        return tuple(keys), np.argsort(self.find(keys))
+        return tuple(keys), np.argsort([self._numbers[key] for key in keys])
 
 
 def is_typed_text(table: Table, cells: pa.Array) -> bool:

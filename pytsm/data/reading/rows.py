@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from pytsm.data import names
 from pytsm.data.assembly import Assembly
@@ -87,7 +88,7 @@ class RowReader:
                 raise ValueError(f"the column {twice!r} is given two roles; name it once")
 
         self.series, self._variables = Numbering(), Numbering()
-        self._variables.add(columns or ())
+        self._variables.add(pa.array(columns or (), pa.string()))
         self._text_ids = False
         self._rows_seen = np.empty(0, np.int64)
         self.time_type: np.dtype | None = None
@@ -159,7 +160,7 @@ class RowReader:
     def _keys(self, cursor: Cursor) -> np.ndarray:
         """Each row's series, or -1. Notes the row's static features."""
         if self._id is None:
-            series = np.repeat(self.series.add(["0"]), cursor.size)
+            series = np.repeat(self.series.add(pa.array(["0"])), cursor.size)
         else:
             self._text_ids |= is_typed_text(cursor.table, cursor[self._id])
             keys, places = cursor.keys(self._id, text.ABSENT)
