@@ -98,10 +98,11 @@ def find_ids(ids: np.ndarray, index: pd.Index, argument: str) -> np.ndarray:
     places = index.get_indexer(ids)
     absent = ids[places < 0]
     if len(absent):
-        stripped = str(absent[0]).lstrip("0") in index
+        hint = ". To match by position, pass y.to_numpy()" if argument == "y" else ""
+        if str(absent[0]).lstrip("0") in index:
+            hint = ". Read them as text to keep their leading zeros"
         raise ValueError(
             f"{argument} has nothing for the id {names.preview(absent)}; it is matched by id, "
-            f"and its own look like {names.preview(index[:3])}"
-            + (". Read them as text to keep their leading zeros" if stripped else "")
+            f"and its own look like {names.preview(index[:3])}{hint}"
         )
     return places[rows]
