@@ -2,6 +2,7 @@
 
 from pytsm.ops import grud, hamming
 from pytsm.ops.attention import ragged_attention
+from pytsm.ops.least_squares import least_squares_attention
 from pytsm.ops.pooling import time_aware_pooling
 
-__all__ = ["grud", "hamming", "ragged_attention", "time_aware_pooling"]
+__all__ = ["grud", "hamming", "least_squares_attention", "ragged_attention", "time_aware_pooling"]
