@@ -3,12 +3,18 @@
 Hits are ordered by distance, then by row, on every backend.
 """
 
+import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pytsm.ops import backends, hamming_cuda
+
+MAX_BITS = 32768
+ZONE_ROWS = 512  # the CPU scan skips a run of this many rows if its earliest time is too late
 _REFERENCE_CELLS = 1 << 24  # the largest piece of the distance matrix that the reference holds
 
 
@@ -75,3 +81,110 @@ def within_reference(
         distances.append(ordered[near])
         rows.append(order[near])
     return torch.cat(counts).cumsum(0), torch.cat(distances), torch.cat(rows)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be a whole number, not {value!r}") from None
+    if number < least:
+        raise ValueError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def _check(queries: Tensor, codes: Tensor, filters: Filters) -> None:
+    for name, tensor in (("queries", queries), ("codes", codes)):
+        if not isinstance(tensor, Tensor) or tensor.dtype != torch.uint8 or tensor.ndim != 2:
+            raise TypeError(f"{name} must be a uint8 tensor [rows, bits / 8] of packed bits")
+    count, width = codes.shape
+    if queries.shape[1] != width or not 0 < width <= MAX_BITS // 8:
+        raise ValueError(
+            f"queries and codes must have one width of 1 to {MAX_BITS // 8} bytes, "
+            f"not {queries.shape[1]} and {width}"
+        )
+    if queries.device != codes.device:
+        raise ValueError(f"queries are on {queries.device} but codes are on {codes.device}")
+    sizes = ((count + 7) // 8, count, queries.shape[0], count, queries.shape[0])
+    for name, part, size in zip(Filters._fields, filters, sizes, strict=True):
+        dtype = torch.uint8 if name == "live" else torch.int64
+        if part is not None and (
+            part.dtype != dtype or part.shape != (size,) or part.device != codes.device
+        ):
+            raise ValueError(f"filters.{name} must be {dtype} [{size}] on {codes.device}")
+    if (filters.times is None) != (filters.before is None):
+        raise ValueError("filters.times and filters.before must be given together")
+    if (filters.groups is None) != (filters.exclude_group is None):
+        raise ValueError("filters.groups and filters.exclude_group must be given together")
+
+
+def _run(kind: str, queries: Tensor, codes: Tensor, reach: int, *parts: Tensor | None) -> Any:
+    """``kind`` is "topk", whose ``reach`` is k, or "within", whose ``reach`` is a radius."""
+    backend = backends.choose(codes.device.type)
+    queries, codes = queries.contiguous(), codes.contiguous()
+    filters = Filters(*(part if part is None else part.contiguous() for part in parts))
+    if backend == "reference" or not len(queries) or not len(codes):
+        reference = topk_reference if kind == "topk" else within_reference
+        return reference(queries, codes, reach, filters)
+    if backend == "cuda":
+        return getattr(hamming_cuda, kind)(queries, codes, reach, filters)
+    buffers = {"count": len(codes), "codes": codes, "queries": queries, **filters._asdict()}
+    found = search_segments(backend, kind, (buffers,), buffers, reach)
+    return tuple(map(torch.from_numpy, found))
+
+
+def search_segments(
+    backend: str,
+    kind: str,
+    segments: tuple[dict[str, Any], ...],
+    question: dict[str, Any],
+    reach: int,
+    force_tables: bool = False,
+) -> tuple[np.ndarray, ...]:
+    """The CPU kernel, on the buffers that csrc/cpu/hamming.h names. Rows span the segments."""
+    native = backends.module(backend)
+    search = native.hamming_topk if kind == "topk" else native.hamming_within
+    count, width = question["queries"].shape
+    return search(segments, question, count, width, reach, torch.get_num_threads(), force_tables)
+
+
+def _register(kind: str, results: str) -> None:
+    def shapes(queries: Tensor, codes: Tensor, reach: int, *_: Tensor | None) -> tuple[Tensor, ...]:
+        count = queries.shape[0]
+        size = (count, reach) if kind == "topk" else (torch.library.get_ctx().new_dynamic_size(),)
+        hits = [codes.new_empty(size, dtype=dtype) for dtype in (torch.int32, torch.int64)]
+        offsets = [] if kind == "topk" else [codes.new_empty(count + 1, dtype=torch.int64)]
+        return *offsets, *hits
+
+    name = f"pytsm::hamming_{kind}"
+    filters = ", ".join(f"Tensor? {field}" for field in Filters._fields)
+    torch.library.define(name, f"(Tensor queries, Tensor codes, int reach, {filters}) -> {results}")
+    torch.library.impl(name, "default", lambda *arguments: _run(kind, *arguments))
+    torch.library.register_fake(name, shapes)
+
+
+_register("topk", "(Tensor, Tensor)")
+_register("within", "(Tensor, Tensor, Tensor)")
+
+
+def hamming_topk(
+    queries: Tensor, codes: Tensor, k: int, filters: Filters = NO_FILTERS
+) -> tuple[Tensor, Tensor]:
+    """The ``k`` rows of ``codes`` [N, bits/8] nearest to each of ``queries`` [Q, bits/8].
+
+    Returns int32 distances and int64 rows, both [Q,k], padded with bits + 1 and -1.
+    """
+    _check(queries, codes, filters)
+    return torch.ops.pytsm.hamming_topk(queries, codes, whole_number("k", k, 1), *filters)
+
+
+def hamming_within(
+    queries: Tensor, codes: Tensor, radius: int, filters: Filters = NO_FILTERS
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Every row at ``radius`` or nearer, as ``(offsets, distances, rows)``.
+
+    Query i's hits stand at ``offsets[i]:offsets[i + 1]``.
+    """
+    _check(queries, codes, filters)
+    radius = min(whole_number("radius", radius, 0), 8 * codes.shape[1])
+    return torch.ops.pytsm.hamming_within(queries, codes, radius, *filters)

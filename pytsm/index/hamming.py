@@ -1,0 +1,116 @@
+"""The index on one machine."""
+
+import os
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+
+from pytsm.index import search, storage
+from pytsm.index.contents import Contents
+from pytsm.index.records import Batch, as_integers
+from pytsm.index.searchable import Searchable, empty_contents
+
+
+class HammingIndex(Searchable):
+    """Exact search by Hamming distance among codes of ``bits`` bits, packed as uint8 [N, bits/8].
+
+    Arrays give arrays and tensors give tensors. Any number of threads may search while others
+    add, remove, optimize or save. ``notes`` is a dict of your own, saved as JSON with the rows.
+    """
+
+    def __init__(self, bits: int, *, encoder: str | None = None) -> None:
+        super().__init__(empty_contents(bits), encoder, {})
+        self._revisions: dict[Path, str | None] = {}  # what each folder held when last seen
+        self._changing = threading.Lock()
+        self._copy: search.DeviceCopy | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        kept = {"_contents": self._contents, "_encoder": self._encoder}
+        return kept | {"notes": dict(self.notes), "_revisions": dict(self._revisions)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state, _changing=threading.Lock(), _copy=None)
+
+    def _find(
+        self, contents: Contents, kind: str, asked: search.Question, reach: int
+    ) -> Sequence[Any]:
+        if copy := self._copy:
+            return copy.search(contents, kind, asked, reach)
+        return search.on_cpu(contents, kind, asked, reach)
+
+    def add(
+        self,
+        codes: Any,
+        ids: Any = None,
+        times: Any = None,
+        groups: Any = None,
+        payload: Any = None,
+        *,
+        encoder: str | None = None,
+    ) -> None:
+        """Appends copies of the codes. Bad input leaves the index as it was.
+
+        ``ids`` are unique and not negative; by default they count on from the highest ever added.
+        ``times`` (integers or datetimes), ``groups`` (integers) and ``payload`` (uint8 [N, bytes])
+        are given with every add or with none.
+        """
+        self._check_encoder(encoder)
+        with self._changing:
+            self._contents = self._contents.adding(Batch(codes, ids, times, groups, payload))
+
+    def remove(self, ids: Any) -> int:
+        """Removes those of the ids that are present, and returns how many were."""
+        ids = as_integers("ids", ids)
+        with self._changing:
+            count = len(self)
+            self._contents = self._contents.without(ids)
+            return count - len(self)
+
+    def optimize(self) -> Self:
+        """Drops removed rows, and builds tables that spare most CPU searches the scan.
+
+        Results stay the same. Rows added later are scanned, until the next call.
+        """
+        with self._changing:
+            self._contents = self._contents.optimized()
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        return self._device or torch.device("cpu")
+
+    def to(self, device: str | torch.device) -> Self:
+        """Searches on this device from now on. The host keeps its own copy of the rows."""
+        target = torch.empty(0, device=device).device
+        with self._changing:
+            if target != self.device:
+                copy = None if target.type == "cpu" else search.DeviceCopy(target)
+                if copy:
+                    copy.send(self._contents)
+                self._copy, self._device = copy, copy and target
+        return self
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Saves to a folder, writing only what it lacks. A failure leaves the last save whole.
+
+        A new index replaces the one in the folder. An index that was loaded from it, or saved to
+        it, raises RuntimeError if another writer has saved there since.
+        """
+        folder = storage.folder_of(path)
+        with self._changing, storage.writing(folder, self._revisions.get(folder)) as writer:
+            saved = storage.Saved(self._contents.compacted(), self._encoder, self.notes)
+            saved = writer.commit(saved)
+            self._contents, self._revisions[folder] = saved.contents, saved.revision
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Maps a saved index into memory, without reading its rows."""
+        folder = storage.folder_of(path)
+        saved = storage.load(folder)
+        index = cls(saved.contents.bits, encoder=saved.encoder)
+        index._contents, index.notes = saved.contents, saved.notes
+        index._revisions[folder] = saved.revision
+        return index

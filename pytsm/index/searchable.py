@@ -1,0 +1,153 @@
+"""The calls that read an index, whether its rows are searched here or on a cluster."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pytsm.index import storage
+from pytsm.index.contents import Contents
+from pytsm.index.records import Batch, Hits, as_integers
+from pytsm.index.search import Question, question
+from pytsm.ops.hamming import MAX_BITS, whole_number
+
+MAX_HITS = 2**31  # queries times k in one call
+
+
+def empty_contents(bits: int) -> Contents:
+    if whole_number("bits", bits, 8) % 8 or bits > MAX_BITS:
+        raise ValueError(f"bits must be a multiple of 8 up to {MAX_BITS}, not {bits}")
+    return Contents(int(bits))
+
+
+def _like(given: Any, results: Sequence[Any]) -> Any:
+    """Tensors on the device of ``given`` if that is a tensor, and arrays otherwise."""
+    if isinstance(given, Tensor):
+        return tuple(torch.as_tensor(result, device=given.device) for result in results)
+    return tuple(r.numpy(force=True) if isinstance(r, Tensor) else r for r in results)
+
+
+class Searchable:
+    _device: torch.device | None = None  # where queries are wanted, unless as arrays
+
+    def __init__(self, contents: Contents, encoder: str | None, notes: dict[str, Any]) -> None:
+        if not isinstance(encoder, str | None):
+            raise TypeError(f"encoder must be text that names the encoder, not {encoder!r}")
+        self._contents, self._encoder = contents, encoder
+        self.notes = notes
+
+    def _find(self, contents: Contents, kind: str, asked: Question, reach: int) -> Sequence[Any]:
+        """What the op ``hamming_KIND`` returns, as arrays or tensors."""
+        raise NotImplementedError
+
+    @property
+    def bits(self) -> int:
+        return self._contents.bits
+
+    @property
+    def encoder(self) -> str | None:
+        """The tag of whatever made the codes. Calls that name another encoder are refused."""
+        return self._encoder
+
+    def __len__(self) -> int:
+        return len(self._contents)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self):,} codes of {self.bits} bits>"
+
+    def _check_encoder(self, encoder: str | None) -> None:
+        if encoder is not None and encoder != self._encoder:
+            raise ValueError(
+                f"these codes come from encoder {encoder!r}, but the index holds codes of "
+                f"{self._encoder!r}; use the model that built the index, or build a new index"
+            )
+
+    def _search(
+        self, kind: str, queries: Any, reach: int, filters: tuple[Any, ...], encoder: str | None
+    ) -> tuple[Contents, Sequence[Any]]:
+        self._check_encoder(encoder)
+        contents = self._contents
+        asked = question(contents, queries, *filters, self._device)  # type: ignore[call-arg]
+        if kind == "topk" and reach * (len(asked["queries"]) or 1) > MAX_HITS:
+            raise ValueError(f"queries times k must be at most {MAX_HITS:,}; ask for fewer at once")
+        return contents, self._find(contents, kind, asked, reach)
+
+    @staticmethod
+    def _with_ids(queries: Any, contents: Contents, found: Sequence[Any]) -> Any:
+        if not contents.ids_are_rows:
+            found = (*found[:-1], contents.gather("ids", *_like(None, found[-1:])))
+        return found if type(found[-1]) is type(queries) is np.ndarray else _like(queries, found)
+
+    def search(
+        self,
+        queries: Any,
+        k: int,
+        before: Any = None,
+        exclude_group: Any = None,
+        allow: Any = None,
+        *,
+        encoder: str | None = None,
+    ) -> tuple[Any, Any]:
+        """The ``k`` nearest codes to each query [Q, bits/8], as int32 distances, int64 ids [Q,k].
+
+        Hits are ordered by distance, then by insertion, and padded with distance ``bits + 1`` and
+        id -1. ``before`` admits only earlier times and ``exclude_group`` only other groups; each is
+        one value, or one for each query. ``allow`` admits only the ids that it lists.
+        """
+        filters = before, exclude_group, allow
+        contents, found = self._search("topk", queries, whole_number("k", k, 1), filters, encoder)
+        return self._with_ids(queries, contents, found)
+
+    def nearest(
+        self,
+        queries: Any,
+        k: int,
+        before: Any = None,
+        exclude_group: Any = None,
+        allow: Any = None,
+        *,
+        encoder: str | None = None,
+    ) -> Hits:
+        """Like :meth:`search`, with each hit's time, group and payload."""
+        filters = before, exclude_group, allow
+        contents, found = self._search("topk", queries, whole_number("k", k, 1), filters, encoder)
+        (rows,) = _like(None, found[1:])
+        names = ("ids", *contents.layout)
+        distances, *columns = _like(queries, [found[0], *(contents.gather(n, rows) for n in names)])
+        return Hits(distances, **dict(zip(names, columns, strict=True)))
+
+    def range_search(
+        self,
+        queries: Any,
+        radius: int,
+        before: Any = None,
+        exclude_group: Any = None,
+        allow: Any = None,
+        *,
+        encoder: str | None = None,
+    ) -> tuple[Any, Any, Any]:
+        """Every code at ``radius`` or nearer, as ``(offsets, distances, ids)``.
+
+        Query i's hits stand at ``offsets[i]:offsets[i + 1]``, in the order of :meth:`search`.
+        """
+        radius = min(whole_number("radius", radius, 0), self.bits)
+        filters = before, exclude_group, allow
+        return self._with_ids(queries, *self._search("within", queries, radius, filters, encoder))
+
+    def get(self, ids: Any) -> Batch:
+        """The rows with these ids. Raises KeyError if one is absent."""
+        contents = self._contents
+        rows = contents.rows_of(as_integers("ids", ids))
+        names = ("codes", "ids", *contents.layout)
+        columns = _like(ids, [contents.gather(name, rows) for name in names])
+        return Batch(**dict(zip(names, columns, strict=True)))
+
+    def batches(self) -> Iterator[Batch]:
+        """Copies of all rows in order of insertion, up to about a million at a time."""
+        return self._contents.batches()
+
+    def verify(self) -> None:
+        """Reads all that was saved, and raises ValueError if a checksum is wrong."""
+        storage.verify(self._contents)

@@ -1,0 +1,205 @@
+"""A run of rows that never changes. Removing rows or adding tables makes a new segment."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import torch
+
+from pytsm.index.records import MAX_ID, Batch
+from pytsm.ops import backends
+from pytsm.ops.hamming import ZONE_ROWS
+
+EXTRAS = ("times", "groups", "payload")
+TABLE_PARTS = ("starts", "rows", "codes")
+MAX_TABLES, MAX_KEY_BITS, MAX_TABLE_ROWS = 4, 28, 2**32 - 1
+
+
+class File(NamedTuple):
+    name: str
+    crc32: int
+
+
+def table_keys(bits: int, count: int) -> tuple[tuple[int, int], ...]:
+    """Each table's first bit and number of bits: disjoint, and with a few rows to a bucket."""
+    scale = math.log2(max(count, 16))
+    tables = min(math.ceil(bits / scale), MAX_TABLES)
+    longest = min(int(scale) - 2, MAX_KEY_BITS)
+    edges = [-(-bits * table // tables) for table in range(tables + 1)]
+    return tuple((edges[i], min(edges[i + 1] - edges[i], longest)) for i in range(tables))
+
+
+def _native() -> Any:
+    backend = backends.choose("cpu")
+    return backends.module(backend) if backend in backends.instruction_sets() else None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Segment:
+    """``arrays`` holds "codes" and, where needed, "ids", the EXTRAS, "live" and the tables' parts.
+
+    Without "ids", the ids count up from ``lowest_id``.
+    """
+
+    arrays: dict[str, np.ndarray]
+    lowest_id: int
+    highest_id: int
+    ids_ascend: bool = True
+    removed: int = 0
+    keys: tuple[tuple[int, int], ...] = ()  # of the tables
+    files: dict[str, File] = dataclasses.field(default_factory=dict)  # of the arrays ever saved
+
+    @classmethod
+    def of(cls, batch: Batch, first_id: int, copy: bool = True) -> Self:
+        """Takes a checked batch of at least one row. ``first_id`` serves if it has no ids."""
+        ids, count = batch.ids, len(batch.codes)
+        if ids is None:
+            lowest, highest, ascend = first_id, first_id + count - 1, True
+            if highest > MAX_ID:
+                raise ValueError("default ids would pass 2**63 - 1; give ids")
+        else:
+            lowest, highest = int(ids.min()), int(ids.max())
+            ascend = bool((ids[1:] > ids[:-1]).all())
+            if ascend and highest - lowest == count - 1:
+                batch = batch._replace(ids=None)
+        named = batch._asdict().items()
+        arrays = {name: a.copy() if copy else a for name, a in named if a is not None}
+        return cls(arrays, lowest, highest, ascend)
+
+    @classmethod
+    def joined(cls, segments: Sequence["Segment"]) -> Self:
+        """The live rows of all, of which there must be one at least."""
+        first_id = end = segments[0].lowest_id
+        for segment in segments:
+            counts_on = "ids" not in segment.arrays and not segment.removed
+            end = segment.highest_id + 1 if counts_on and segment.lowest_id == end else -1
+        names = ["codes", *segments[0].layout]
+        columns = {}
+        for name in names if end >= 0 else [*names, "ids"]:
+            columns[name] = np.concatenate([s.column(name, s.live_rows()) for s in segments])
+        return cls.of(Batch(**columns), first_id, copy=False)
+
+    def __len__(self) -> int:
+        """The number of rows, removed ones included."""
+        return len(self.arrays["codes"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @functools.cached_property
+    def size(self) -> int:
+        """In bytes."""
+        return sum(array.nbytes for array in self.arrays.values())
+
+    @property
+    def layout(self) -> dict[str, tuple[int, ...]]:
+        """The shape of a row in each of the EXTRAS that are stored."""
+        return {name: self.arrays[name].shape[1:] for name in EXTRAS if name in self.arrays}
+
+    def is_live(self, rows: np.ndarray) -> np.ndarray | slice:
+        """Selects the live ones of these rows."""
+        if "live" not in self.arrays:
+            return slice(None)
+        return (self.arrays["live"][rows >> 3] >> (rows & 7) & 1).astype(bool)
+
+    def live_rows(self) -> np.ndarray | slice:
+        if "live" not in self.arrays:
+            return slice(None)
+        return np.flatnonzero(
+            np.unpackbits(self.arrays["live"], count=len(self), bitorder="little")
+        )
+
+    def column(self, name: str, rows: np.ndarray | slice) -> np.ndarray:
+        if name != "ids" or "ids" in self.arrays:
+            return self.arrays[name][rows]
+        if isinstance(rows, slice):
+            rows = np.arange(*rows.indices(len(self)))
+        return rows + self.lowest_id
+
+    @functools.cached_property
+    def _by_id(self) -> tuple[np.ndarray, np.ndarray | None]:
+        """The ids in ascending order and, unless they stand so already, their rows."""
+        ids = self.arrays["ids"]
+        order = None if self.ids_ascend else np.argsort(ids)
+        return ids if order is None else ids[order], order
+
+    def repeated_id(self) -> int | None:
+        if self.ids_ascend:
+            return None
+        ids = np.sort(self.arrays["ids"])
+        return next(map(int, ids[1:][ids[1:] == ids[:-1]]), None)
+
+    def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Which places of ``ids`` name a live row, and those rows. Sorted ids are found fastest."""
+        places = np.flatnonzero((ids >= self.lowest_id) & (ids <= self.highest_id))
+        wanted = ids[places]
+        if "ids" not in self.arrays or not len(wanted):
+            rows = wanted - self.lowest_id
+        else:
+            ascending, order = self._by_id
+            rows = np.searchsorted(ascending, wanted).clip(max=len(self) - 1)
+            present = ascending[rows] == wanted
+            places, rows = places[present], rows[present]
+            rows = rows if order is None else order[rows]
+        alive = self.is_live(rows)
+        return places[alive], rows[alive]
+
+    def bitmap(self, ids: np.ndarray) -> np.ndarray:
+        """Marks the live rows that have one of these ids."""
+        values, first = (self.find(ids)[1], 0) if "ids" in self.arrays else (ids, self.lowest_id)
+        bitmap = np.zeros((len(self) + 7) // 8, np.uint8)
+        if native := _native():
+            native.hamming_mark({"values": values, "bitmap": bitmap}, len(values), first, len(self))
+        else:
+            rows = values[(values >= first) & (values - first < len(self))] - first
+            np.bitwise_or.at(bitmap, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
+        if "live" in self.arrays:
+            bitmap &= self.arrays["live"]
+        return bitmap
+
+    def without(self, ids: np.ndarray) -> Self:
+        rows = self.find(ids)[1]
+        if not len(rows):
+            return self
+        gone = self.bitmap(ids)
+        return dataclasses.replace(
+            self,
+            arrays=self.arrays | {"live": ~gone & self.arrays.get("live", np.uint8(255))},
+            removed=self.removed + int(np.bitwise_count(gone).sum()),
+            files={name: file for name, file in self.files.items() if name != "live"},
+        )
+
+    def with_tables(self) -> Self:
+        """Adds the tables of multi-index hashing, which only the CPU kernels build and use."""
+        native, codes = _native(), self.arrays["codes"]
+        count, width = codes.shape
+        if self.keys or not native or count > MAX_TABLE_ROWS:
+            return self
+        keys, arrays = table_keys(8 * width, count), dict(self.arrays)
+        for table, (_, key_bits) in enumerate(keys):
+            arrays[f"starts{table}"] = np.empty(2**key_bits + 1, np.uint32)
+            arrays[f"rows{table}"] = np.empty(count, np.uint32)
+            arrays[f"codes{table}"] = np.empty_like(codes)
+        segment = dataclasses.replace(self, arrays=arrays, keys=keys)
+        for buffers in segment.buffers["tables"]:
+            native.hamming_table(segment.buffers, buffers, width, torch.get_num_threads())
+        return segment
+
+    @functools.cached_property
+    def buffers(self) -> dict[str, Any]:
+        """What the CPU kernel reads."""
+        tables = [
+            {part: self.arrays[f"{part}{table}"] for part in TABLE_PARTS}
+            | {"first_bit": first_bit, "key_bits": key_bits}
+            for table, (first_bit, key_bits) in enumerate(self.keys)
+        ]
+        return {**self.arrays, "count": len(self), "tables": tables}
+
+    @functools.cached_property
+    def buffers_with_zones(self) -> dict[str, Any]:
+        """For searches with ``before``. The first one reads all the times."""
+        starts = np.arange(0, len(self), ZONE_ROWS)
+        return self.buffers | {"earliest": np.minimum.reduceat(self.arrays["times"], starts)}

@@ -1,0 +1,270 @@
+"""The saved form: files that never change, under a manifest that is replaced in one step.
+
+docs/index.md describes the format.
+"""
+
+import contextlib
+import ctypes
+import dataclasses
+import fcntl
+import json
+import math
+import mmap
+import os
+import re
+import uuid
+import weakref
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pytsm.files import replacing
+from pytsm.index.contents import Contents
+from pytsm.index.records import MAX_ID
+from pytsm.index.segment import MAX_KEY_BITS, MAX_TABLES, File, Segment
+from pytsm.ops.hamming import MAX_BITS
+
+MANIFEST, FORMAT, VERSION = "pytsm-index.jsonl", "pytsm-index", 1
+_ARRAY_FILE = re.compile(r"[0-9a-f]{32}\.(codes|ids|times|groups|payload|live|starts|rows)\d?")
+_UNFINISHED_MANIFEST = re.compile(r"\.[0-9a-f]{12}\.jsonl")
+_MAP_BYTES = 1 << 16  # smaller files are read
+
+Description = dict[str, Any]  # a segment's entry in the manifest
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+
+
+class Saved(NamedTuple):
+    contents: Contents
+    encoder: str | None
+    notes: dict[str, Any]
+    revision: str | None = None  # new with every save
+
+
+def folder_of(path: str | os.PathLike[str]) -> Path:
+    return Path(path).expanduser().resolve()
+
+
+def _damaged(folder: Path, problem: str) -> ValueError:
+    return ValueError(f"the index in {folder} is damaged ({problem}); restore or rebuild it")
+
+
+def _map(descriptor: int, size: int) -> memoryview:
+    """Python's own mmap would hold a descriptor for each file, of which there can be thousands."""
+    address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    if address == -1:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    memory = (ctypes.c_char * size).from_address(address)
+    weakref.finalize(memory, _libc.munmap, address, size).atexit = False
+    return memoryview(memory).toreadonly()
+
+
+def _open_array(folder: Path, file: File, dtype: str, shape: tuple[int, ...]) -> np.ndarray:
+    size = np.dtype(dtype).itemsize * math.prod(shape)
+    descriptor = os.open(f"{folder}/{file.name}", os.O_RDONLY)
+    try:
+        if (actual := os.fstat(descriptor).st_size) != size:
+            raise ValueError(f"{file.name} has {actual} bytes, not {size}")
+        data = _map(descriptor, size) if size >= _MAP_BYTES else os.read(descriptor, size)
+    finally:
+        os.close(descriptor)
+    return np.frombuffer(data, dtype).reshape(shape)
+
+
+def _number(value: Any, least: int, most: int) -> int:
+    if type(value) is not int or not least <= value <= most:
+        raise ValueError(f"{value!r} stands where a number from {least} to {most} belongs")
+    return value
+
+
+def open_segment(folder: Path, bits: int, entry: Description) -> Segment:
+    count = _number(entry["rows"], 1, 2**47)
+    lowest = _number(entry["lowest_id"], 0, MAX_ID)
+    highest = _number(entry["highest_id"], lowest, MAX_ID)
+    removed = _number(entry["removed"], 0, count - 1)
+    keys = tuple(
+        (_number(first, 0, bits - _number(length, 1, MAX_KEY_BITS)), length)
+        for first, length in entry["keys"]
+    )
+    _number(len(keys), 0, MAX_TABLES)
+    files = {name: File(*file) for name, file in entry["files"].items()}
+
+    forms = {"codes": ("u1", (count, bits // 8))}
+    forms |= {name: ("<i8", (count,)) for name in ("ids", "times", "groups") if name in files}
+    if payload_bytes := _number(entry["payload_bytes"], 0, 2**47):
+        forms["payload"] = ("u1", (count, payload_bytes))
+    if removed:
+        forms["live"] = ("u1", ((count + 7) // 8,))
+    for table, (_, key_bits) in enumerate(keys):
+        forms[f"starts{table}"] = ("<u4", (2**key_bits + 1,))
+        forms[f"rows{table}"] = ("<u4", (count,))
+        forms[f"codes{table}"] = forms["codes"]
+    if forms.keys() != files.keys() or not all(
+        _ARRAY_FILE.fullmatch(f.name) for f in files.values()
+    ):
+        raise ValueError("a segment lists the wrong files")
+    if "ids" not in files and (highest != lowest + count - 1 or not entry["ids_ascend"]):
+        raise ValueError("a segment's ids do not match its rows")
+    arrays = {name: _open_array(folder, files[name], *form) for name, form in forms.items()}
+    return Segment(arrays, lowest, highest, bool(entry["ids_ascend"]), removed, keys, files)
+
+
+def describe(segment: Segment) -> Description:
+    payload = segment.arrays.get("payload")
+    return {
+        "rows": len(segment),
+        "removed": segment.removed,
+        "lowest_id": segment.lowest_id,
+        "highest_id": segment.highest_id,
+        "ids_ascend": segment.ids_ascend,
+        "payload_bytes": 0 if payload is None else payload.shape[1],
+        "keys": segment.keys,
+        "files": segment.files,
+    }
+
+
+def _read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        head, _, body = (folder / MANIFEST).read_bytes().partition(b"\n")
+    except (FileNotFoundError, NotADirectoryError):
+        raise FileNotFoundError(f"{folder} holds no saved index (no {MANIFEST})") from None
+    try:
+        header = json.loads(head)
+        version = _number(header["version"], 1, MAX_ID)
+        if version <= VERSION:
+            if header["format"] != FORMAT or header["crc32"] != zlib.crc32(body):
+                raise ValueError("its checksum is wrong")
+            return dict(json.loads(body))
+    except (ValueError, KeyError, TypeError) as error:
+        raise _damaged(folder, f"{MANIFEST}: {error}") from None
+    raise NotImplementedError(f"the index in {folder} has format {version}; upgrade pytsm")
+
+
+def _open(folder: Path, manifest: dict[str, Any]) -> Saved:
+    bits = _number(manifest["bits"], 8, MAX_BITS)
+    segments = tuple(open_segment(folder, bits, entry) for entry in manifest["segments"])
+    least_next = max((segment.highest_id + 1 for segment in segments), default=0)
+    contents = Contents(bits, segments, _number(manifest["next_id"], least_next, MAX_ID + 1))
+    if bits % 8 or any(segment.layout != contents.layout for segment in segments):
+        raise ValueError("its segments do not fit together")
+    return Saved(contents, manifest["encoder"], dict(manifest["notes"]), str(manifest["revision"]))
+
+
+def load(folder: Path) -> Saved:
+    manifest = _read_manifest(folder)
+    while True:
+        try:
+            return _open(folder, manifest)
+        except FileNotFoundError as error:
+            # A writer may have replaced the manifest and cleared its files away meanwhile.
+            previous, manifest = manifest, _read_manifest(folder)
+            if manifest.get("revision") == previous.get("revision"):
+                raise _damaged(folder, f"{Path(error.filename).name} is missing") from None
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _damaged(folder, str(error)) from None
+
+
+def verify(contents: Contents) -> None:
+    for segment in contents.segments:
+        for name, file in segment.files.items():
+            if zlib.crc32(segment.arrays[name].data) != file.crc32:
+                raise ValueError(
+                    f"the index is damaged ({file.name} has the wrong checksum); "
+                    "restore or rebuild it"
+                )
+
+
+def write_segment(folder: Path, segment: Segment, present: frozenset[File]) -> Segment:
+    """Writes the arrays that are not among the files ``present``, and maps the result."""
+    if segment.files.keys() == segment.arrays.keys() and present.issuperset(segment.files.values()):
+        return segment
+    files = dict(segment.files)
+    for name, array in segment.arrays.items():
+        known = files.get(name)
+        if known not in present:
+            # A copy keeps its first checksum, so that damage is not passed off as sound.
+            crc32 = known.crc32 if known else zlib.crc32(array.data)
+            files[name] = File(f"{uuid.uuid4().hex}.{name}", crc32)
+            with (folder / files[name].name).open("xb") as stream:
+                stream.write(array.data)
+                stream.flush()
+                os.fsync(stream.fileno())
+    bits = 8 * segment.arrays["codes"].shape[1]
+    return open_segment(folder, bits, describe(dataclasses.replace(segment, files=files)))
+
+
+def _listed(folder: Path) -> tuple[str | None, frozenset[File]]:
+    """The revision that stands in a folder and its files. A damaged manifest counts as none."""
+    try:
+        manifest = _read_manifest(folder)
+        files = [File(*f) for entry in manifest["segments"] for f in entry["files"].values()]
+        return manifest["revision"], frozenset(files)
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return None, frozenset()
+
+
+def _clear(folder: Path) -> None:
+    """Deletes what earlier revisions and unfinished saves left. Open handles stay mapped."""
+    revision, files = _listed(folder)
+    if revision is None and (folder / MANIFEST).exists():
+        return  # someone may yet repair that manifest
+    listed = {file.name for file in files}
+    for name in {entry.name for entry in os.scandir(folder)} - listed:
+        if _ARRAY_FILE.fullmatch(name) or _UNFINISHED_MANIFEST.fullmatch(name):
+            (folder / name).unlink(missing_ok=True)
+
+
+class Writer:
+    """Holds a folder's lock. Nothing written counts until ``commit``."""
+
+    def __init__(self, folder: Path, descriptor: int, present: frozenset[File]) -> None:
+        self.folder, self._descriptor, self.present = folder, descriptor, present
+
+    def commit(self, saved: Saved, written: frozenset[File] = frozenset()) -> Saved:
+        """Saves whatever is neither in the folder's revision nor among the files ``written``."""
+        contents, revision = saved.contents, uuid.uuid4().hex
+        manifest = {"bits": contents.bits, "next_id": contents.next_id, "revision": revision}
+        manifest |= {"encoder": saved.encoder, "notes": saved.notes}
+        try:
+            json.dumps(saved.notes)
+        except TypeError as error:
+            raise TypeError(f"notes must hold only what JSON can: {error}") from None
+        present = self.present | written
+        segments = tuple(write_segment(self.folder, s, present) for s in contents.segments)
+        body = f"{json.dumps(manifest | {'segments': list(map(describe, segments))})}\n".encode()
+        head = json.dumps({"format": FORMAT, "version": VERSION, "crc32": zlib.crc32(body)})
+        os.fsync(self._descriptor)  # the new files' names must be on disk before the manifest
+        with replacing(self.folder / MANIFEST) as temporary:
+            temporary.write_bytes(f"{head}\n".encode() + body)
+        contents = Contents(contents.bits, segments, contents.next_id)
+        return saved._replace(contents=contents, revision=revision)
+
+
+@contextlib.contextmanager
+def writing(folder: Path, expected: str | None) -> Iterator[Writer]:
+    """Waits for other writers. Refuses if the folder has left the revision ``expected``."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; an index is saved as a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        descriptor = os.open(folder, os.O_RDONLY)
+        stack.callback(os.close, descriptor)
+        lock = stack.enter_context((folder / "pytsm-index.lock").open("ab"))
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a forked child shares the descriptor
+        revision, files = _listed(folder)
+        if expected and revision and revision != expected:
+            raise RuntimeError(
+                f"another writer has saved to {folder} since this index was loaded or saved; "
+                "load it again and repeat the change, or save to another path"
+            )
+        _clear(folder)
+        stack.callback(_clear, folder)
+        names = {entry.name for entry in os.scandir(folder)}
+        yield Writer(folder, descriptor, frozenset(f for f in files if f.name in names))
