@@ -83,6 +83,14 @@ def recall_at_k(distances: ArrayLike, relevant: ArrayLike, k: int) -> float:
     return _mean(_matrix_scores(distances, relevant, k)[2])
 
 
+def hamming_distances(queries: NDArray, history: NDArray) -> NDArray:
+    """The int32 [Q,N] distances between packed codes."""
+    distances = np.zeros((len(queries), len(history)), np.int32)
+    for ours, theirs in zip(queries.T, history.T.copy(), strict=True):
+        distances += np.bitwise_count(ours[:, None] ^ theirs)
+    return distances
+
+
 def _labelled(name: str, codes: ArrayLike, labels: ArrayLike) -> tuple[NDArray, NDArray]:
     codes, labels = np.asarray(codes), np.asarray(labels)
     if codes.dtype != np.uint8 or codes.ndim != 2:
@@ -110,10 +118,9 @@ def retrieval_scores(
         raise ValueError(
             f"queries have {8 * queries.shape[1]} bits and history has {8 * history.shape[1]}"
         )
-    columns = history.T.copy()
     pieces = []
     for rows in _pieces(len(queries), len(history)):
-        distances = np.bitwise_count(queries[rows, :, None] ^ columns).sum(1, dtype=np.int32)
+        distances = hamming_distances(queries[rows], history)
         pieces.append(_scores(distances, query_labels[rows, None] == history_labels, k))
     scores = dict(zip(("map", "precision", "recall"), map(_mean, np.hstack(pieces)), strict=True))
     return scores | {"distinct": len(np.unique(history, axis=0)) / len(history)}

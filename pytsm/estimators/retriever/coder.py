@@ -1,0 +1,178 @@
+"""The half of the Retriever that learns codes and computes them."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pytsm.data import Visits, as_panel
+from pytsm.data.sequences import Sequences
+from pytsm.estimators.attention_encoder import AttentionEncoder, Vocabulary
+from pytsm.estimators.base import Estimator
+from pytsm.estimators.batching import validation_splits
+from pytsm.estimators.classifier import labels_for
+from pytsm.estimators.encoders import Encoder, GRUDEncoder
+from pytsm.estimators.inputs import Inputs
+from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, whole
+from pytsm.estimators.retriever.encoders import CorrelationEncoder, PanelSketch, VisitSketch
+from pytsm.estimators.retriever.network import CodeNetwork
+from pytsm.estimators.retriever.objective import (
+    Neighbours,
+    Objective,
+    epoch,
+    sensor_risk,
+    similar_pairs,
+)
+from pytsm.estimators.scaling import Scaling
+from pytsm.estimators.seeding import seeded
+from pytsm.estimators.training import History, cosine
+from pytsm.metrics.retrieval import hamming_distances, mean_average_precision
+
+Bits = Annotated[
+    int, Rule("a multiple of 8 from 8 to 1024", lambda v: whole(v) and 0 < v <= 1024 and v % 8 == 0)
+]
+
+_SAMPLE_ROWS = 8192  # for the detail bits, the thresholds and the score
+_SCORED_QUERIES = 1024
+
+
+def pack(values: np.ndarray) -> np.ndarray:
+    """The signs of ``values`` [N, bits] as uint8 [N, bits / 8], lowest bit first as in FAISS."""
+    return np.packbits(values > 0, axis=1, bitorder="little")
+
+
+def classes_of(X: Any, y: Any) -> np.ndarray:
+    """Each row's class as a number, or float32 [N, labels] of 0 and 1."""
+    labels = labels_for(X, y)
+    if labels.ndim == 2:
+        if not np.isin(labels, (0, 1)).all():
+            raise ValueError("y has several columns, so each must hold only 0 and 1")
+        return labels.astype(np.float32)
+    if labels.dtype.kind == "f" and np.any(labels != labels.round()):
+        raise ValueError("y holds continuous numbers; cut them into classes, as pandas.qcut does")
+    return pd.factorize(labels)[0]
+
+
+class Coder(Estimator):
+    """:class:`Retriever` describes the options."""
+
+    bits: Bits = 64
+    encoder: Literal["auto", "grud", "joint", "attention", "none"] = "auto"
+    hidden_size: Count = 64
+    loss: Literal["root_rank", "triplet", "pairwise"] = "root_rank"
+    rank_power: Positive = 0.3
+    detail: Fraction = 0.25
+    jitter: NonNegative | None = None
+    dropout: Fraction | None = None
+    max_epochs: Count = 10
+    batch_size: Count = 128
+    learning_rate: Positive = 4e-3
+    weight_decay: NonNegative = 0.01
+    validation_fraction: Fraction = 0.0
+
+    def _build(self) -> CodeNetwork:
+        scaling, vocabulary, size = self.scaling_, self.vocabulary_, self.hidden_size
+        encoder: Encoder | None = None
+        if self.encoder == "attention" or (self.encoder == "auto" and vocabulary):
+            encoder = AttentionEncoder(scaling, size, vocabulary, heads=1 if size % 4 else 4)
+        elif vocabulary and self.encoder != "none":
+            raise ValueError(f"encoder={self.encoder!r} reads Panels; for Visits use 'attention'")
+        elif self.encoder == "joint":
+            encoder = CorrelationEncoder(scaling, size)
+        elif self.encoder != "none":
+            encoder = GRUDEncoder(scaling, size, dropout=self.dropout_ / 2)
+        sketch = VisitSketch(scaling, len(vocabulary.codes)) if vocabulary else PanelSketch(scaling)
+        return CodeNetwork(encoder, sketch, self.bits, int(self.detail * self.bits), self.dropout_)
+
+    def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
+        data = X if isinstance(X, Visits) else as_panel(X)
+        labels = None if y is None else classes_of(X, y)
+        if len(data) < 2:
+            raise ValueError(
+                f"X needs at least two rows, and has {len(data)}; "
+                "cut a long series into rows with panel.windows(size, stride)"
+            )
+        if (
+            labels is not None
+            and not 1 < len(np.unique(labels, axis=0)) < len(labels) + labels.ndim - 1
+        ):
+            raise ValueError(
+                "y needs at least two classes, and a class with two rows; or fit without y"
+            )
+        self.scaling_: Scaling = Scaling.fit(data)
+        self.vocabulary_ = Vocabulary.fit(data) if isinstance(data, Visits) else None
+        # Both kinds of noise at full strength would leave too little to learn from.
+        risk = 0.0 if self.vocabulary_ else sensor_risk(data.groups, labels)
+        self.jitter_: float = 0.2 + 0.7 * risk if self.jitter is None else self.jitter
+        self.dropout_: float = 0.5 * (1 - risk) if self.dropout is None else self.dropout
+
+        inputs, network = self._inputs(data), self._start()
+        sample = rng.permutation(len(inputs))[:_SAMPLE_ROWS]
+        network.fit_sketch(inputs.map(network.sketch, sample))
+        similarity = Neighbours(data) if labels is None else labels
+        objective = Objective(network, inputs, similarity, self.jitter_, self.loss, self.rank_power)
+        strata = labels if labels is not None and labels.ndim == 1 else None
+        self.history_: History = self._learn(objective, strata, rng)
+        network.fit_thresholds(inputs.map(network, sample, network.width))
+
+    def _learn(
+        self, objective: Objective, strata: np.ndarray | None, rng: np.random.Generator
+    ) -> History:
+        groups = objective.inputs.data.groups
+        ((training, validation),) = validation_splits(groups, self.validation_fraction, rng, strata)
+        if len(training) < 2:
+            raise ValueError("validation_fraction leaves fewer than two rows to train on")
+        held = epoch(validation, self.batch_size, rng) if len(validation) else []
+
+        def validate() -> float:
+            with seeded(0, self._device):  # the same neighbours each time
+                return float(torch.stack([objective(rows) for rows in held]).mean())
+
+        return self._train(
+            objective.network,
+            objective,
+            lambda: epoch(training, self.batch_size, rng),
+            validate if held else None,
+            schedule=cosine,
+            max_gradient_norm=1.0,
+            description="Learning codes",
+        )
+
+    def _inputs(self, X: Any) -> Inputs:
+        data = self.vocabulary_.apply(X) if self.vocabulary_ else X
+        return self.scaling_.apply(data, self._device)
+
+    def embed(self, X: Any) -> np.ndarray:
+        """float32 [N, bits] between -1 and 1: the numbers whose signs are the codes."""
+        self._check_fitted()
+        network = self.network_
+        return self._inputs(X).map(network, width=network.width).tanh_().cpu().numpy()
+
+    def encode(self, X: Any) -> np.ndarray:
+        """Each row's code, packed as uint8 [N, bits / 8]."""
+        self._check_fitted()
+        network = self.network_
+
+        def codes(batch: Any) -> torch.Tensor:
+            return torch.from_numpy(pack(network(batch).cpu().numpy()))
+
+        return self._inputs(X).map(codes, width=network.width).numpy()
+
+    def score(self, X: Any, y: Any) -> float:
+        """The mean average precision of rows of ``X`` as queries among those of its other series.
+
+        One lone series is searched itself. Large data is thinned to evenly spaced rows.
+        """
+        self._check_fitted()
+        data = self._rows(X)
+        rows = np.arange(0, len(data), 1 + len(data) // _SAMPLE_ROWS)
+        labels, groups = classes_of(X, y)[rows], data.groups[rows]
+        groups = groups if len(np.unique(groups)) > 1 else rows
+        codes, asked = self.encode(data[rows]), slice(None, None, 1 + len(rows) // _SCORED_QUERIES)
+        others = groups[asked, None] != groups
+        distances = np.where(others, hamming_distances(codes[asked], codes), 8 * codes.shape[1] + 1)
+        return mean_average_precision(distances, others & similar_pairs(labels[asked], labels))
+
+    def _rows(self, X: Any) -> Sequences:
+        return X if isinstance(X, Sequences) else as_panel(X, self.scaling_.variables or None)

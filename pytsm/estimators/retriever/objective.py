@@ -1,0 +1,105 @@
+"""What the learned bits are trained on: batches, the noise added to them, and the loss."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pytsm.data import clock
+from pytsm.data.sequences import Sequences
+from pytsm.estimators.batching import shuffled_batches
+from pytsm.estimators.inputs import Batch, Inputs
+from pytsm.estimators.retriever.network import CodeNetwork
+from pytsm.nn.ranking import pairwise_loss, root_rank_loss, triplet_loss
+
+_EPOCH_BATCHES = 16, 64  # the fewest and the most, whatever the size of the data
+# The distance between opposite codes, as the loss sees it. Kept short, the loss goes on pulling
+# similar rows together after they rank first, which is what carries over to unseen series.
+_SPAN = 24.0
+_GAIN = 0.4  # the spread of the logarithm of the gain, as a share of the offset's
+_FEW_SERIES = 80
+
+
+def epoch(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Random batches of ``rows``: about one pass, but small data repeats and large is sampled."""
+    fewest, most = _EPOCH_BATCHES
+    size = max(size, 4)  # even batches then hold the two rows that batch norm needs
+    rows = rng.choice(rows, min(len(rows), most * size), replace=False)
+    batches: list[np.ndarray] = []
+    while len(batches) < fewest:
+        batches += shuffled_batches(rows, size, rng)
+    return batches
+
+
+def sensor_risk(groups: np.ndarray, labels: np.ndarray | None) -> float:
+    """How far a network could get by recognising each series' sensors, from 0 to 1.
+
+    That takes a few series, each with several rows that all have one label.
+    """
+    _, first, series, sizes = np.unique(groups, True, True, True)
+    telling = sizes > 1
+    if labels is not None:
+        differs = (labels != labels[first][series]).reshape(len(labels), -1).any(1)
+        telling[series[differs]] = False
+    count = len(sizes)
+    return float(telling[series].mean() * min((_FEW_SERIES / count) ** 0.5, 1 - 1 / count))
+
+
+class Neighbours:
+    """Draws for a row one of its series that starts within about a row's length of it in time."""
+
+    def __init__(self, data: Sequences) -> None:
+        starts, ends = clock.ticks(data.starts), clock.ticks(data.ends)
+        self._order, self._groups = np.lexsort((starts, data.groups)), data.groups
+        self._places = np.argsort(self._order)
+        strides = np.diff(starts[self._order])[np.diff(data.groups[self._order]) == 0]
+        strides, filled = strides[strides > 0], data.lengths > 0
+        reach = np.median((ends - starts)[filled]) / np.median(strides) if len(strides) else 0
+        self._reach = max(1, round(reach))
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        shifts = torch.randint(-self._reach, self._reach + 1, rows.shape).numpy()
+        near = self._order.take(self._places[rows] + shifts, mode="clip")
+        return np.where(self._groups[near] == self._groups[rows], near, rows)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The loss of some rows. Without labels, a row is similar to its neighbours in time."""
+
+    network: CodeNetwork
+    inputs: Inputs
+    similarity: np.ndarray | Neighbours  # classes [N], or [N, labels] of 0 and 1
+    jitter: float
+    loss: str
+    power: float
+
+    def __call__(self, rows: np.ndarray) -> Tensor:
+        if isinstance(self.similarity, Neighbours):
+            half = rows[: max(2, len(rows) // 2)]
+            rows, labels = np.concatenate([half, self.similarity(half)]), np.tile(half, 2)
+        else:
+            labels = self.similarity[rows]
+        codes = self.network.relaxed(self._jittered(self.inputs.batch(rows)))
+        # For saturated codes this is the L1 distance, and it takes one product.
+        distances = _SPAN / 2 * (1 - codes @ codes.T / codes.shape[1])
+        similar = torch.from_numpy(similar_pairs(labels, labels)).to(codes.device)
+        if self.loss == "root_rank":
+            return root_rank_loss(distances, similar, self.power)
+        plain = triplet_loss if self.loss == "triplet" else pairwise_loss
+        return plain(distances, similar, margin=_SPAN / 2)
+
+    def _jittered(self, batch: Batch) -> Batch:
+        """Gives each variable of each row a random gain and offset, as another sensor would."""
+        if not (self.jitter and self.network.training and hasattr(batch, "x")):
+            return batch
+        offset, gain = self.jitter * torch.randn(2, len(batch.x), 1, batch.x.shape[2]).to(batch.x)
+        return batch._replace(x=torch.addcmul(offset, batch.x, (_GAIN * gain).exp()))
+
+
+def similar_pairs(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """[L, R]: whether two rows are of one class, or else share a label or both have none."""
+    if left.ndim == 1:
+        return left[:, None] == right
+    return (left @ right.T > 0) | (~left.any(1)[:, None] & ~right.any(1))
