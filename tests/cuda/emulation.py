@@ -27,13 +27,15 @@ STREAM = 0xBEEF  # the handle of the emulated current stream
 class Chip(NamedTuple):
     multiprocessors: int
     shared_bytes: int  # the most a block may opt in to
+    capability: int = 75
+    driver: int = 13000
 
 
 CHIPS = {  # the T4, A100, A10 and H100
     "sm_75": Chip(40, 64 * 1024),
-    "sm_80": Chip(108, 163 * 1024),
-    "sm_86": Chip(72, 99 * 1024),
-    "sm_90": Chip(132, 227 * 1024),
+    "sm_80": Chip(108, 163 * 1024, 80),
+    "sm_86": Chip(72, 99 * 1024, 86),
+    "sm_90": Chip(132, 227 * 1024, 90),
 }
 SMALL_CHIP = Chip(6, 64 * 1024)
 

@@ -13,6 +13,7 @@ import pytsm
 from pytsm.nn.grud import GRUD, VARIANTS
 from pytsm.ops.grud import Inputs, grud
 from pytsm.ops.grud_reference import reference
+from tests.cuda.emulation import CHIPS, emulate
 from tests.grud_cases import assert_matches_reference, random_inputs, results_and_gradients
 
 NARROW_AND_WIDE = pytest.mark.parametrize("size", [20, 131])
@@ -36,6 +37,20 @@ def test_variants(device, variant):
 @NARROW_AND_WIDE
 def test_wide_batches_without_decay_lengths_or_state(device, size):
     assert_matches_reference(random_inputs(19, 3, 2, size, "mean", *[False] * 3), device=device)
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_wide_layers_split_rows_and_units_over_a_large_chip(reverse):
+    with emulate(CHIPS["sm_90"]._replace(multiprocessors=11), reverse):
+        assert_matches_reference(random_inputs(27, 3, 2, 150))
+
+
+@torch.no_grad()
+def test_a_batch_past_the_grid_limit():
+    layer, x = GRUD(1, 2), random_inputs(70_000, 2, 1, 1).x
+    with emulate():
+        found = layer(x)[0]
+    torch.testing.assert_close(found, torch.cat([layer(half)[0] for half in x.chunk(2)]))
 
 
 @pytest.mark.parametrize("size", [32, 64, 128])
@@ -153,6 +168,22 @@ def test_half_precision_accumulates_in_float32(device, dtype, autocast):
     rounding = {"rtol": torch.finfo(dtype).eps, "atol": 1e-4, "check_dtype": False}
     torch.testing.assert_close(output, wanted, **rounding)
     torch.testing.assert_close(used.weight_hh.grad, exact.weight_hh.grad, **rounding)
+
+
+def test_fifty_batch_sizes_take_one_compilation(device):
+    layer, x = GRUD(3, 4, device=device), random_inputs(60, 2, 3, 1).x.to(device)
+    graphs = []
+
+    def count(graph, _):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend=count)
+    for batch in range(60, 10, -1):
+        part = x[:batch].clone()
+        assert torch.equal(compiled(part)[0], layer(part)[0])
+    assert len(graphs) == 1 and "'cuda'" in graphs[0].code
 
 
 def test_opcheck(device):

@@ -117,18 +117,6 @@ def test_a_gpu_that_is_not_the_current_one(size):
     assert_same(*results)
 
 
-def test_a_compiled_layer_serves_fifty_batch_sizes_with_one_graph():
-    layer, arguments = problem(64, batch=60)
-    graphs = []
-    compiled = torch.compile(
-        layer, fullgraph=True, dynamic=True, backend=lambda graph, _: graphs.append(graph) or graph
-    )
-    for batch in range(60, 10, -1):
-        part = [argument[:batch].clone() for argument in arguments]
-        assert_same(compiled(*part)[0], layer(*part)[0])
-    assert len(graphs) == 1
-
-
 def test_a_model_fitted_on_the_gpu_predicts_the_same_on_the_cpu(tmp_path):
     panel, died = pytsm.datasets.simulate_icu(200)
     model = pytsm.GRUDClassifier(max_epochs=2, device="cuda", random_state=0).fit(panel, died)

@@ -83,6 +83,17 @@ def test_without_the_module_cuda_tensors_take_the_reference_with_one_warning(mon
     assert len(caught) == 1 and "cuda kernels did not load" in str(caught[0].message)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"driver": 12080}, "CUDA 13 but the driver supports 12"), ({"capability": 70}, "sm_75")],
+)
+def test_an_old_driver_or_gpu_fails_the_import_and_not_a_launch(change, message):
+    with emulate(CHIPS["sm_75"]):
+        backends.module("cuda").check_machine()
+    with emulate(CHIPS["sm_75"]._replace(**change)), pytest.raises(ImportError, match=message):
+        backends.module("cuda").check_machine()
+
+
 def train(batch, steps, variables, size, clock=torch.float64):
     """Only the sizes matter: unexecuted, the kernels touch none of this memory."""
     x, times = torch.empty(batch, steps, variables), torch.empty(batch, steps, dtype=clock)

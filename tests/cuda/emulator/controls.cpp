@@ -7,8 +7,9 @@ namespace {
 
 namespace py = pybind11;
 
-void configure(int multiprocessors, int shared_bytes, bool reversed, bool execute, int barrier) {
-  settings = {multiprocessors, shared_bytes, reversed, execute, barrier};
+void configure(int multiprocessors, int shared_bytes, int capability, int driver, bool reversed,
+               bool execute, int barrier) {
+  settings = {multiprocessors, shared_bytes, capability, driver, reversed, execute, barrier};
 }
 
 py::list take_launches() {

@@ -194,6 +194,16 @@ cudaError_t launch(const cudaLaunchConfig_t& config, void* kernel, std::function
 
 }  // namespace emulator
 
+cudaError_t cudaDriverGetVersion(int* version) {
+  *version = emulator::settings.driver;
+  return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return cudaSuccess;
+}
+
 cudaError_t cudaSetDevice(int device) {
   emulator::current_device = device;
   return cudaSuccess;
@@ -201,7 +211,9 @@ cudaError_t cudaSetDevice(int device) {
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr name, int) {
   const emulator::Settings& device = emulator::settings;
-  *value = name == cudaDevAttrMultiProcessorCount ? device.multiprocessors : device.shared_bytes;
+  const int values[] = {device.multiprocessors, device.shared_bytes, device.capability / 10,
+                        device.capability % 10};
+  *value = values[name];
   return cudaSuccess;
 }
 

@@ -10,9 +10,11 @@ namespace emulator {
 struct Settings {
   int multiprocessors = 1;
   int shared_bytes = 48 * 1024;  // the most a block may opt in to
-  bool reversed = false;         // the order of blocks, warps and lanes
-  bool execute = true;           // false: launches are only checked and recorded
-  int removed_barrier = 0;       // barriers on this source line do nothing
+  int capability = 75;
+  int driver = 13000;
+  bool reversed = false;    // the order of blocks, warps and lanes
+  bool execute = true;      // false: launches are only checked and recorded
+  int removed_barrier = 0;  // barriers on this source line do nothing
 };
 
 struct Launch {
