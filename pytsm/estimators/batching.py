@@ -28,14 +28,18 @@ def sorted_batches(
 
 
 def shuffled_batches(
-    rows: np.ndarray, size: int, rng: np.random.Generator, lengths: np.ndarray | None = None
+    rows: np.ndarray,
+    size: int,
+    rng: np.random.Generator,
+    lengths: np.ndarray | None = None,
+    max_steps: float = np.inf,
 ) -> list[np.ndarray]:
     """One epoch of ``rows``. With ``lengths`` (of all rows), a batch's rows are of like length."""
     batches = np.array_split(rng.permutation(rows), -(-len(rows) // size))
     if lengths is None:
         return batches
     pools = [np.concatenate(batches[i : i + _POOL]) for i in range(0, len(batches), _POOL)]
-    batches = [batch for pool in pools for batch in sorted_batches(pool, lengths, size)]
+    batches = [batch for pool in pools for batch in sorted_batches(pool, lengths, size, max_steps)]
     return [batches[i] for i in rng.permutation(len(batches))]
 
 

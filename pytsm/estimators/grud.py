@@ -34,6 +34,8 @@ class _StateAndSummary(GRUDEncoder):
                     nn.init.zeros_(parameter)
                 case "decay_x_weight":
                     nn.init.uniform_(parameter, 0.001, 0.01)
+        # Gates that read the gaps themselves need them near 1, as the values are.
+        self.time_unit = scaling.duration if hasattr(self.layer, "weight_dh") else None
         self.summary = None
         if summary_size:
             self.summary = nn.Sequential(
@@ -44,6 +46,8 @@ class _StateAndSummary(GRUDEncoder):
             self.width += summary_size
 
     def forward(self, batch: Batch) -> Tensor:
+        if self.time_unit:
+            batch = batch._replace(times=batch.times / self.time_unit)
         state = super().forward(batch)
         if self.summary is None:
             return state

@@ -14,6 +14,7 @@ from pytsm.estimators.batching import shuffled_batches, sorted_batches
 # units of time_scale), `lengths`, `static` (no NaN), and `x` or else `codes` and `offsets`.
 Batch = Any
 
+_TRAINING_CELLS = 1 << 24  # very long or very wide rows make smaller batches, to bound the memory
 _PREDICTION_ROWS = 1024
 _PREDICTION_CELLS = 1 << 21  # keeps a batch's values within the cache
 
@@ -30,6 +31,9 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.data)
 
+    def _width(self, least: int) -> int:
+        return max(least, len(getattr(self.data, "variables", ())))
+
     def batch(self, rows: np.ndarray) -> Batch:
         arrays = self.data.batch(rows)
         arrays = arrays._replace(times=arrays.times / self.time_scale, static=self.static[rows])
@@ -37,7 +41,9 @@ class Inputs:
 
     def shuffled(self, rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
         """One epoch's batches of ``rows``, each of rows of like length."""
-        return shuffled_batches(rows, size, rng, self.data.lengths)
+        return shuffled_batches(
+            rows, size, rng, self.data.lengths, _TRAINING_CELLS // self._width(64)
+        )
 
     def map(
         self, function: Callable[[Batch], Tensor], rows: np.ndarray | None = None, width: int = 0
@@ -47,7 +53,7 @@ class Inputs:
         ``width`` is about how many numbers the function holds for each step, which bounds a batch.
         """
         rows = np.arange(len(self)) if rows is None else rows
-        steps = _PREDICTION_CELLS // max(width, len(getattr(self.data, "variables", ())), 32)
+        steps = _PREDICTION_CELLS // self._width(max(width, 32))
         batches = sorted_batches(
             np.arange(len(rows)), self.data.lengths[rows], _PREDICTION_ROWS, steps
         )

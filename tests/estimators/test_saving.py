@@ -49,6 +49,15 @@ def test_a_new_process_loads_from_the_path_alone(tmp_path, monkeypatch, device):
     np.testing.assert_allclose(json.loads(printed), model.predict_proba(PANEL), atol=1e-5)
 
 
+def test_a_file_of_the_first_release_predicts_as_it_did():
+    model = pytsm.load(Path(__file__).with_name("grud-0.1.0.pytsm"))
+    x = np.sin(np.arange(24.0)).reshape(2, 4, 3)
+    x[:, 1:3, 0] = np.nan
+    panel = pytsm.Panel.from_array(x, [0, 1, 3, 7], [4, 3], ["a", "b", "c"], [[0, 1], [-1, 2]])
+    assert list(model.classes_) == ["no", "yes"]
+    np.testing.assert_allclose(model.predict_proba(panel)[:, 1], [0.312369, 0.28249], atol=1e-5)
+
+
 @given(st.floats(0, 1, exclude_max=True), st.integers(0, 7), st.booleans())
 def test_damage_is_refused(saved, tmp_path, place, bit, cut):
     content = bytearray(saved[0].read_bytes())
