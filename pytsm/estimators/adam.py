@@ -56,7 +56,7 @@ class Adam:
             self._steps.add_(1.0)
             for group, tensors in self._groups:
                 torch._fused_adamw_(
-                    *tensors,  # type: ignore[call-overload]
+                    *tensors,
                     lr=group.learning_rate * rate_factor,
                     beta1=group.betas[0],
                     beta2=group.betas[1],

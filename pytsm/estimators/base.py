@@ -40,7 +40,7 @@ class _Declared(BaseEstimator):
 
     def __init_subclass__(cls, **options: Any) -> None:
         if "__init__" not in vars(cls):
-            dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True)  # type: ignore[call-overload]
+            dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True)
         super().__init_subclass__(**options)
         saving.storable(cls)
 
@@ -144,7 +144,7 @@ class Estimator(_Declared):
 
     def _restore(self, state: dict[str, Any]) -> None:
         """Makes a new estimator into the one whose ``_state`` this was, on the CPU."""
-        vars(self).update(state["fitted"])
+        self.__dict__.update(state["fitted"])
         self.set_params(**self.options_).to("cpu")
         with seeded(0, self._device):
             self._start().eval().load_state_dict(state["weights"])

@@ -1,6 +1,6 @@
 """HiTANetClassifier: risk from visit histories, with the visits that mattered."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,9 @@ from pytsm.estimators.attention_encoder import AttentionEncoder, Vocabulary
 from pytsm.estimators.classifier import EncoderClassifier
 from pytsm.estimators.encoders import Encoder
 from pytsm.estimators.inputs import Batch, Inputs
-from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule
+from pytsm.estimators.options import Count, Duration, Fraction, NonNegative, Positive
 from pytsm.estimators.scaling import Scaling
 
-Duration = Annotated[str, Rule("a duration such as '180D'", lambda v: isinstance(v, str))]
 
 _LAYER_OPTIONS = (
     "heads",

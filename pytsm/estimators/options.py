@@ -10,6 +10,8 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 
+from pytsm.data import clock
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -32,6 +34,7 @@ Whole = Annotated[int, Rule("a whole number from 0", lambda v: whole(v) and v >=
 Positive = Annotated[float, Rule("a number above 0", lambda v: number(v) and v > 0)]
 NonNegative = Annotated[float, Rule("a number from 0", lambda v: number(v) and v >= 0)]
 Fraction = Annotated[float, Rule("at least 0 and below 1", lambda v: number(v) and 0 <= v < 1)]
+Duration = Annotated[str, Rule("a duration such as '4h'", lambda v: isinstance(v, clock.Duration))]
 
 
 def rule_for(kind: Any) -> Rule:

@@ -84,7 +84,7 @@ def _encode(value: Any, tensors: dict[str, Tensor], name: str) -> Any:
     for kind, (cls, _) in _AS_TEXT.items():
         if isinstance(value, cls):
             return {kind: str(value)}
-    if _CLASSES.get(type(value).__name__) is type(value):
+    if dataclasses.is_dataclass(value) and _CLASSES.get(type(value).__name__) is type(value):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return {"record": [type(value).__name__, by_key(fields)]}
     raise TypeError(f"{name} is a {type(value).__name__}, which a model file cannot hold")

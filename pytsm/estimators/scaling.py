@@ -42,7 +42,10 @@ class RobustScaler:
                 values = np.sort(values)
                 low, middle, high = (float(values[int(q * len(values))]) for q in (0.1, 0.5, 0.9))
                 width = (high - low) / 2.563 or values.std(dtype=float)  # 1 for a unit normal
-                center[place], spread[place] = middle, np.float32(width) or abs(middle) or 1.0
+                center[place], spread[place] = (
+                    middle,
+                    float(np.float32(width)) or abs(middle) or 1.0,
+                )
         return cls(center, spread)
 
     def transform(self, values: np.ndarray, columns: Any = slice(None)) -> np.ndarray:
@@ -75,7 +78,8 @@ class Scaling:
         """From a Panel or Visits. By default the unit of time is about one step."""
         if not data.lengths.any():
             raise ValueError("X has no steps to learn from")
-        variables, observed = (), []
+        variables: tuple[str, ...] = ()
+        observed = []
         if isinstance(data, Panel):
             variables, observed = data.variables, data.observed(_SAMPLE_STEPS)
         static = data.static[np.unique(data.groups, return_index=True)[1]]

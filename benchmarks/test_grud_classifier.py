@@ -1,0 +1,137 @@
+"""GRUDClassifier on PhysioNet 2012 and at other sizes, beside the paper's baselines and PyPOTS."""
+
+import time
+
+import numpy as np
+import pytest
+import torch
+from sklearn.metrics import average_precision_score, roc_auc_score
+from sklearn.model_selection import StratifiedKFold, cross_val_score
+
+import pytsm
+from benchmarks.measure import peak_memory, race
+from pytsm.cli.contests import peer
+from pytsm.nn.grud import VARIANTS
+from pytsm.ops import backends
+
+PAPERS_NETWORK = {"summary_size": 0, "n_members": 1}
+SETTINGS = {"default": {}, "one member": {"n_members": 1}}
+SETTINGS |= {f"{name} alone": PAPERS_NETWORK | {"variant": name} for name in VARIANTS}
+
+
+@pytest.fixture(scope="module")
+def sets(public_data):
+    return [pytsm.datasets.read_physionet2012(public_data / "physionet2012", name) for name in "ab"]
+
+
+def seconds_of(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_accuracy(report, sets, name):
+    (a, died), (b, truth) = sets
+    models = (pytsm.GRUDClassifier(**SETTINGS[name], random_state=seed) for seed in range(3))
+    risks = [model.fit(a, died).predict_proba(b)[:, 1] for model in models]
+    aurocs = [roc_auc_score(truth, risk) for risk in risks]
+    report(
+        "GRUDClassifier, A to B",
+        model=name,
+        AUROC=np.mean(aurocs),
+        seeds=" ".join(f"{auroc:.4f}" for auroc in aurocs),
+        AUPRC=np.mean([average_precision_score(truth, risk) for risk in risks]),
+    )
+
+
+@pytest.mark.parametrize("name", ["default", "decay alone"])
+def test_accuracy_in_five_folds(report, sets, name):
+    model = pytsm.GRUDClassifier(**SETTINGS[name], random_state=0)
+    folds = StratifiedKFold(5, shuffle=True, random_state=0)
+    scores = cross_val_score(model, *sets[0], cv=folds, scoring="roc_auc")
+    report("GRUDClassifier, five folds of A", model=name, AUROC=scores.mean(), sd=scores.std())
+
+
+@pytest.mark.parametrize("threads", [1, 2])
+def test_fit_time(report, sets, monkeypatch, set_threads, threads):
+    set_threads(threads)
+    kernels, spent = backends.module(backends.choose("cpu")), []
+    for name in dir(kernels):
+        if name.startswith(("grud_forward", "grud_backward", "summary", "linear")):
+
+            def timed(*arguments, name=name, kernel=getattr(kernels, name)):  # noqa: B008
+                start = time.perf_counter()
+                result = kernel(*arguments)
+                spent.append((name.startswith("grud"), time.perf_counter() - start))
+                return result
+
+            monkeypatch.setattr(kernels, name, timed)
+    model = pytsm.GRUDClassifier(random_state=0)
+    seconds = seconds_of(lambda: model.fit(*sets[0]))
+    report(
+        "GRUDClassifier, fit on A",
+        threads=threads,
+        seconds=seconds,
+        epochs=sum(len(history.training_loss) for history in model.history_),
+        **{
+            "in kernels": f"{sum(s for _, s in spent) / seconds:.0%}",
+            "in GRU-D's": f"{sum(s for recurrent, s in spent if recurrent) / seconds:.0%}",
+        },
+    )
+
+
+def test_epoch_beside_pypots(report, sets):
+    """Both get set A in hourly bins. An epoch is what a longer fit takes beyond a shorter."""
+    if not (pypots := peer("pypots.classification")):
+        pytest.skip("needs PyPOTS")
+    panel, died = sets[0]
+    x, y = np.asarray(panel.bin(1.0, keep_empty=True))[:, :48], died.to_numpy()
+    x = (x - np.nanmean(x, (0, 1))) / np.maximum(np.nanstd(x, (0, 1)), 1e-6)
+
+    def ours(epochs, batch):
+        options = {"max_epochs": epochs, "batch_size": batch, "validation_fraction": 0.0}
+        pytsm.GRUDClassifier(n_members=1, **options).fit(x, y)
+
+    def theirs(epochs, batch):
+        model = pypots.GRUD(48, 37, 2, 64, batch_size=batch, epochs=epochs, verbose=False)
+        model.fit({"X": x, "y": y})
+
+    def epoch(fit, more, batch):
+        once = min(seconds_of(lambda: fit(1, batch)) for _ in range(2))
+        return (seconds_of(lambda: fit(1 + more, batch)) - once) / more
+
+    for batch in (32, 128):
+        mine, other = epoch(ours, 12, batch), epoch(theirs, 3, batch)
+        row = {"seconds": mine, "PyPOTS": other, "ratio": f"{other / mine:.1f}x"}
+        report("GRUDClassifier, one epoch", batch=batch, **row)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [(40, 10, 3), (2000, 50, 12), (20_000, 50, 12), (2000, 500, 12), (500, 30, 1000), "one long"],
+    ids=str,
+)
+def test_sizes(benchmark, report, tmp_path, shape):
+    rng = np.random.default_rng(0)
+    count, steps, variables = (2000, 5000, 1) if shape == "one long" else shape
+    x = rng.standard_normal((count, steps, variables), np.float32)
+    x[rng.random(x.shape, np.float32) < 0.7] = np.nan
+    lengths = [steps] + [20] * (count - 1) if shape == "one long" else None
+    panel, y = pytsm.Panel.from_array(x, lengths=lengths), np.arange(count) % 2
+    model, path = pytsm.GRUDClassifier(n_members=1, max_epochs=1), tmp_path / "model"
+    memory = peak_memory(lambda: model.fit(panel, y))
+    calls = {
+        "predict": lambda: model.predict_proba(panel),
+        "predict one": lambda: model.predict_proba(panel[1]),
+        "fit, one epoch": lambda: model.fit(panel, y),
+        "save": lambda: model.save(path),
+        "load": lambda: pytsm.load(path),
+    }
+    seconds = race(benchmark, calls, seconds=0.1, turns=1)
+    report(
+        f"GRUDClassifier, one member, {torch.get_num_threads()} threads, ms",
+        **{"series, steps, variables": str(shape).strip("()")},
+        **{name: 1e3 * s for name, s in seconds.items()},
+        **{"data MB": panel.nbytes / 1e6, "fit MB": memory / 1e6},
+    )
