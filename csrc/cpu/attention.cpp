@@ -250,6 +250,7 @@ void attention_forward(const Attention& attention, int threads) {
 
 void attention_backward(const Attention& attention, const AttentionGradients& grad, int threads) {
   const std::vector<Task> tasks = tasks_of(attention, attention.rows, threads);
+  prefer_huge_pages(grad.qkv, attention.rows * 3 * attention.heads * attention.dim);
   if (!tasks.empty()) run_tasks<Backward>(tasks, threads, attention, grad, tasks[0].length);
 }
 

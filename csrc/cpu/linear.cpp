@@ -125,6 +125,7 @@ class WeightGradient {
 
 void linear(const Linear& l, int threads) {
   if (double(l.rows) * l.depth * l.columns < kSerialWork) threads = 1;
+  prefer_huge_pages(l.out, l.rows * l.columns);
   run_tasks<Product>(blocks_of(l.rows, l.columns, 10 * kStrip, kPanel, threads), threads, l);
 }
 

@@ -16,7 +16,7 @@ from pytsm.estimators.scaling import Scaling
 from pytsm.nn.attention import TimeAwareAttention
 from pytsm.nn.hitanet import CodeEmbedding
 from pytsm.nn.linear import Linear
-from pytsm.ops.ragged import Steps
+from pytsm.ops.steps import Steps
 
 _OTHER = "<other>"  # stands for every code without a vector of its own
 

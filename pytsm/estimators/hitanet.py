@@ -61,7 +61,7 @@ class HiTANetClassifier(EncoderClassifier):
     min_code_count: Count = 2
     input_dropout: Fraction = 0.1
     dropout: Fraction = 0.0
-    n_members: Count = 3
+    n_members: Count = 4
     learning_rate: Positive = 3e-3
     weight_decay: NonNegative = 0.5
     patience: Count | Literal["auto"] | None = "auto"

@@ -1,5 +1,6 @@
 """HiTANet from visit vectors to one vector (Luo, Ye, Xiao and Ma, KDD 2020)."""
 
+import functools
 import math
 
 import torch
@@ -9,6 +10,9 @@ from pytsm.nn.linear import Linear
 from pytsm.ops import ragged
 from pytsm.ops.attention import ragged_attention
 from pytsm.ops.pooling import time_aware_pooling, time_features
+from pytsm.ops.steps import Steps, real_steps
+
+_KEPT_POSITIONS = 512
 
 
 class TimeFeatures(nn.Module):
@@ -60,7 +64,7 @@ class TransformerLayer(nn.Module):
         times = None if self.decay is None else ages
         mixed = ragged_attention(qkv, offsets, times, self.decay, self.causal).flatten(1)
         x = self.norm1(x + self.dropout(self.mix(mixed)))
-        return self.norm2(x + self.dropout(self.contract(self.expand(x).relu())))
+        return self.norm2(x + self.dropout(self.contract(self.expand(x).relu_())))
 
 
 class TimeAwareAttention(nn.Module):
@@ -152,36 +156,32 @@ class TimeAwareAttention(nn.Module):
 
     def real_steps(
         self, times: Tensor, lengths: Tensor | None = None, count: int | None = None
-    ) -> ragged.Steps:
+    ) -> Steps:
         """The ``steps`` that :meth:`attend` takes; ``count`` is their number, if it is known."""
-        if times.dim() != 2:
-            raise ValueError(f"times must have shape [batch, steps], not {list(times.shape)}")
         dtype = torch.promote_types(self.summary.dtype, torch.float32)
-        return ragged.real_steps(times, lengths, dtype, count)
+        return real_steps(times, lengths, dtype, count)
 
-    def attend(self, visits: Tensor, steps: ragged.Steps) -> tuple[Tensor, Tensor]:
+    def attend(self, visits: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
         """:meth:`explain` for the real visits' vectors alone, [N,E], one row after another."""
         self._check(visits, steps)
-        (count, width), batch, device = visits.shape, steps.faults.shape[0], visits.device
-        # Each row gains its summary visit.
-        offsets = steps.offsets + torch.arange(batch + 1, device=device)
-        slots = torch.arange(count, device=device) + steps.owners
-        _, positions = ragged.locate(offsets, count + batch)
-        visit_ages = steps.ages / self.time_scale
-        ages = visit_ages.new_zeros(count + batch).index_copy(0, slots, visit_ages)
-        x = self.summary.expand(count + batch, width).index_put((slots,), visits.to(self.summary))
-
-        table = _sinusoids(steps.longest + 1, width, ages).to(x.dtype)
-        x = x + table.index_select(0, positions.clamp(max=steps.longest))
+        count, batch = visits.shape[0], steps.offsets.shape[0] - 1
+        ages = steps.ages / self.time_scale
+        x = torch.cat([visits.to(self.summary.dtype), self.summary.expand(batch, -1)])
+        x = x + _position_table(steps.longest + 1, x).index_select(0, steps.positions)
         if self.visit_time is not None:
             x = x + self.visit_time(ages)
-        for layer in self.layers:
-            x = layer(x, offsets, ages)
 
-        summaries = x.index_select(0, (offsets[1:] - 1).clamp(max=count + batch - 1))
-        pooled, weights = self._pool(x.index_select(0, slots), summaries, steps.offsets, visit_ages)
+        x, ordered_ages = x.index_select(0, steps.order), ages.index_select(0, steps.order)
+        for layer in self.layers:
+            x = layer(x, steps.bounds, ordered_ages)
+        hidden, summaries = x.index_select(0, steps.inverse).split([count, batch])
+
+        pooled, weights = self._pool(hidden, summaries, steps.offsets, ages.narrow(0, 0, count))
+        weights = steps.pad(weights.to(pooled.dtype))
+        if steps.faults is None:
+            return pooled, weights
         faults = steps.faults.to(pooled.dtype)[:, None]
-        return pooled + faults, steps.pad(weights.to(pooled.dtype)) + faults[..., None]
+        return pooled + faults, weights + faults[..., None]
 
     def _pool(
         self, hidden: Tensor, summaries: Tensor, offsets: Tensor, ages: Tensor
@@ -197,18 +197,27 @@ class TimeAwareAttention(nn.Module):
         pooled, weights = time_aware_pooling(hidden, offsets, ages, query, gate, local, *keys)
         return pooled, weights * (torch.arange(3, device=ages.device) != 1)
 
-    def _check(self, visits: Tensor, steps: ragged.Steps) -> None:
+    def _check(self, visits: Tensor, steps: Steps) -> None:
         device, dtype = self.summary.device, self.summary.dtype
-        ragged.check_like(device, x=(visits, (steps.ages.shape[0], self.width)))
+        ragged.check_like(device, x=(visits, (steps.owners.shape[0], self.width)))
         autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         if visits.dtype is not dtype and not (autocast and visits.is_floating_point()):
             raise TypeError(f"x is {visits.dtype} but the weights are {dtype}; cast one")
 
 
-def _sinusoids(count: int, width: int, like: Tensor) -> Tensor:
+def sinusoids(count: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The transformer's position code, [count, width]: sines and cosines take turns."""
-    pairs = torch.arange(0, width, 2, dtype=like.dtype, device=like.device)
-    angles = torch.arange(count, dtype=like.dtype, device=like.device)[:, None] * 1e4 ** (
-        -pairs / width
-    )
-    return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)[:, :width]
+    exact = torch.promote_types(dtype, torch.float32)
+    rates = 1e4 ** (torch.arange(0, width, 2, dtype=exact, device=device) / -width)
+    angles = torch.arange(count, dtype=exact, device=device)[:, None] * rates
+    return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)[:, :width].to(dtype)
+
+
+_kept_sinusoids = functools.lru_cache(8)(sinusoids)
+
+
+def _position_table(count: int, x: Tensor) -> Tensor:
+    """At least ``count`` position codes like the rows of ``x``. Short CPU tables are made once."""
+    if ragged.can_read(x) and count <= _KEPT_POSITIONS:
+        return _kept_sinusoids(_KEPT_POSITIONS, x.shape[1], x.dtype, x.device)
+    return sinusoids(count, x.shape[1], x.dtype, x.device)
