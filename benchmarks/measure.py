@@ -3,25 +3,17 @@
 import ctypes
 import re
 import statistics
-import time
 from pathlib import Path
+
+from pytsm.cli.contests import time_in_turns
 
 
 def race(benchmark, contenders, seconds=0.3, turns=3):
     """The median time in seconds of each call in ``{name: call}``; the first is pytsm's.
 
-    The calls take turns, so a drift in the machine's speed falls on all alike. Each gets about
-    ``seconds`` in all. pytest-benchmark records pytsm's call, with the rest as extra information.
+    pytest-benchmark records pytsm's call, with the rest as extra information.
     """
-    samples = {name: [] for name in contenders}
-    for call in contenders.values():
-        call()
-    for _ in range(turns):
-        for name, call in contenders.items():
-            stop = time.perf_counter() + seconds / turns
-            while (start := time.perf_counter()) < stop:
-                call()
-                samples[name].append(time.perf_counter() - start)
+    samples = time_in_turns(contenders, seconds, turns)
     ours = next(iter(contenders))
     benchmark.pedantic(contenders[ours], rounds=max(1, len(samples[ours]) // turns))
     medians = {name: statistics.median(times) for name, times in samples.items()}

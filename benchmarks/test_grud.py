@@ -8,6 +8,7 @@ import torch
 
 import pytsm
 from benchmarks.measure import race
+from pytsm.cli.contests import dense, pypots_grud, series, training_step
 from pytsm.ops import backends
 from pytsm.ops.grud import Inputs, grud
 
@@ -37,34 +38,6 @@ LARGE_SHAPES = [
 FAST_SETS = backends.instruction_sets()[:0:-1] or backends.instruction_sets()
 
 
-def series(batch, steps, variables):
-    x = torch.randn(batch, steps, variables)
-    x[torch.rand_like(x) < 0.8] = torch.nan
-    return x, torch.rand(batch, steps, dtype=torch.float64).cumsum(1)
-
-
-def training_step(module, forward):
-    def step():
-        module.zero_grad()
-        forward().sum().backward()
-
-    return step
-
-
-def pypots_grud(x, times, size):
-    """PyPOTS's backbone. It takes gaps, masks and last values ready-made, outside the timing."""
-    backbone = pytest.importorskip("pypots.nn.modules.grud").BackboneGRUD(*x.shape[1:], size)
-    values, mask = x.nan_to_num(), (~x.isnan()).float()
-    gaps = times.diff(prepend=times[:, :1]).float()[..., None].expand_as(x).contiguous()
-    return backbone, lambda: backbone(values, mask, gaps, torch.zeros(x.shape[2]), values)[0]
-
-
-def dense(kind, x, size):
-    module = kind(2 * x.shape[2], size, batch_first=True)
-    both = torch.cat([x.nan_to_num(), (~x.isnan()).float()], 2)
-    return module, lambda: module(both)[0]
-
-
 def peak_flops(instruction_set):
     multiply_adds = backends.module(instruction_set).multiply_add_rate
     return 2 * max(multiply_adds(torch.get_num_threads()) for _ in range(5))
@@ -72,6 +45,7 @@ def peak_flops(instruction_set):
 
 @pytest.mark.parametrize("shape", SHAPES + ODD_SHAPES + LARGE_SHAPES, ids=str)
 def test_speed(benchmark, report, shape):
+    pypots = pytest.importorskip("pypots.nn.modules.grud")
     batch, steps, variables, size = shape
     x, times = series(batch, steps, variables)
     layer = pytsm.nn.GRUD(variables, size)
@@ -90,7 +64,7 @@ def test_speed(benchmark, report, shape):
     calls |= {f"{name} forward": torch.no_grad()(on(name)) for name in FAST_SETS}
     calls["nn.GRU"] = training_step(*dense(torch.nn.GRU, x, size))
     calls["nn.LSTM"] = training_step(*dense(torch.nn.LSTM, x, size))
-    calls["PyPOTS"] = training_step(*pypots_grud(x, times, size))
+    calls["PyPOTS"] = training_step(*pypots_grud(pypots, x, times, size))
     seconds = race(benchmark, calls, seconds=0.15)
 
     forward_flops = 2 * batch * steps * size * (7 * variables + 3 * size)
@@ -187,7 +161,7 @@ def test_other_ways_in(benchmark, report, shape):
 MEMORY_PROBE = """
 import sys, pytsm
 from benchmarks.measure import peak_memory
-from benchmarks.test_grud import series, training_step
+from pytsm.cli.contests import series, training_step
 batch, steps, variables, size = map(int, sys.argv[2:])
 layer = pytsm.nn.GRUD(variables, size)
 with pytsm.backend(sys.argv[1]):
