@@ -1,12 +1,15 @@
 """The CUDA Hamming kernels against the reference, on the emulator and on a GPU."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytsm import HammingIndex
 from pytsm.ops import hamming_cuda
-from pytsm.ops.hamming import NO_FILTERS, Filters, topk_reference, within_reference
+from pytsm.ops.hamming import NO_FILTERS, Filters, hamming_topk, topk_reference, within_reference
+from tests.cuda.emulation import emulate, launches
 
 
 def random_codes(count, width):
@@ -20,13 +23,53 @@ def random_filters(rows, queries):
     return Filters(random_codes((rows + 7) // 8, 1)[:, 0], times, before, groups, excluded)
 
 
+def index_of(codes, device, **columns):
+    index = HammingIndex(8 * codes.shape[1])
+    index.add(codes, **columns)
+    return index.to(device)
+
+
 def assert_matches_reference(device, queries, codes, k, radius, filters=NO_FILTERS):
-    pair = queries.to(device), codes.to(device)
-    moved = Filters._make(None if tensor is None else tensor.to(device) for tensor in filters)
-    found = *hamming_cuda.topk(*pair, k, moved), *hamming_cuda.within(*pair, radius, moved)
+    index = index_of(codes, device, times=filters.times, groups=filters.groups)
+    conditions = {"before": filters.before, "exclude_group": filters.exclude_group}
+    if filters.live is not None:
+        conditions["allow"] = np.flatnonzero(np.unpackbits(filters.live, bitorder="little"))
+    found = index.search(queries.to(device), k, **conditions)
+    found += index.range_search(queries.to(device), radius, **conditions)
     wanted = topk_reference(queries, codes, k, filters)
     wanted += within_reference(queries, codes, radius, filters)
     torch.testing.assert_close(found, wanted, rtol=0, atol=0, check_device=False)
+
+
+def test_the_index_reaches_the_kernels():
+    with emulate():
+        index_of(random_codes(9, 8), "cpu").search(random_codes(1, 8), 1)
+        assert any("hamming_scan" in made.kernel for made in launches())
+
+
+def test_equal_codes_come_in_order(device):
+    codes = torch.zeros(100_000, 8, dtype=torch.uint8)
+    assert index_of(codes, device).search(codes[:1].to(device), 3)[1].tolist() == [[0, 1, 2]]
+
+
+def test_only_the_farthest_three_of_a_million_are_allowed(device):
+    codes, farthest = random_codes(1_000_000, 8), [999_999, 7, 500_000]
+    codes[farthest] = 255
+    codes[farthest, 0] = torch.tensor([252, 254, 255], dtype=torch.uint8)
+    query = torch.zeros(1, 8, dtype=torch.uint8, device=device)
+    distances, ids = index_of(codes, device).search(query, 3, allow=farthest)
+    assert ids.tolist() == [farthest] and distances.tolist() == [[62, 63, 64]]
+
+
+def test_adding_and_removing_after_the_move(device):
+    codes, queries = random_codes(3000, 8), random_codes(3, 8)
+    index = index_of(codes[:2900], device, ids=np.arange(2900) * 2)
+    index.add(codes[2900:], ids=np.arange(2900, 3000) * 2)
+    index.remove(np.arange(0, 6000, 16))
+    live = torch.full((375,), 0b11111110, dtype=torch.uint8)
+    distances, rows = topk_reference(queries, codes, 200, Filters(live))
+    found = index.search(queries.to(device), 200)
+    torch.testing.assert_close(found, (distances, 2 * rows), check_device=False)
 
 
 @pytest.mark.parametrize("width", [1, 3, 4, 8, 12, 16, 24, 32, 64, 200])
@@ -69,7 +112,7 @@ def test_the_greatest_distance_is_a_hit(device):
 def test_views_at_odd_addresses(device):
     store = random_codes(1, 1 + 16 * 100)[0].to(device)
     codes = store[1:].view(100, 16)
-    found = hamming_cuda.topk(codes[::50], codes, 1, NO_FILTERS)
+    found = hamming_topk(codes[::50], codes, 1)
     assert found[1].tolist() == [[0], [50]]
 
 

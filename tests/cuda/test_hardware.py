@@ -6,8 +6,7 @@ import pytest
 import torch
 
 import pytsm
-from pytsm.ops import hamming_cuda
-from pytsm.ops.hamming import NO_FILTERS
+from pytsm.ops.hamming import hamming_topk
 from tests.grud_cases import assert_matches_reference, random_inputs
 
 pytestmark = pytest.mark.gpu
@@ -135,5 +134,5 @@ def test_rows_past_32_bits():
     planted = [5, (1 << 31) + 7, rows - 1]
     for row in planted:
         codes[row] = 255
-    distances, found = hamming_cuda.topk(codes[5:6], codes, 4, NO_FILTERS)
+    distances, found = hamming_topk(codes[5:6], codes, 4)
     assert found.tolist() == [[*planted, 0]] and distances.tolist() == [[0, 0, 0, 8]]
