@@ -115,6 +115,8 @@ class Contents:
         runs: list[list[Segment]] = []
         rows = MAX_ID
         for segment in self.segments:
+            if segment.removed == len(segment):
+                continue
             if (rows := rows + len(segment)) > MAX_TABLE_ROWS:
                 runs.append([])
                 rows = len(segment)

@@ -3,7 +3,6 @@
 import os
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -23,13 +22,13 @@ class HammingIndex(Searchable):
 
     def __init__(self, bits: int, *, encoder: str | None = None) -> None:
         super().__init__(empty_contents(bits), encoder, {})
-        self._revisions: dict[Path, str | None] = {}  # what each folder held when last seen
+        self._seen: storage.Seen = {}
         self._changing = threading.Lock()
         self._copy: search.DeviceCopy | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {"_contents": self._contents, "_encoder": self._encoder}
-        return kept | {"notes": dict(self.notes), "_revisions": dict(self._revisions)}
+        return kept | {"notes": dict(self.notes), "_seen": dict(self._seen)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _changing=threading.Lock(), _copy=None)
@@ -100,17 +99,14 @@ class HammingIndex(Searchable):
         it, raises RuntimeError if another writer has saved there since.
         """
         folder = storage.folder_of(path)
-        with self._changing, storage.writing(folder, self._revisions.get(folder)) as writer:
+        with self._changing, storage.writing(folder, self._seen) as writer:
             saved = storage.Saved(self._contents.compacted(), self._encoder, self.notes)
-            saved = writer.commit(saved)
-            self._contents, self._revisions[folder] = saved.contents, saved.revision
+            self._contents = writer.commit(saved)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Maps a saved index into memory, without reading its rows."""
-        folder = storage.folder_of(path)
-        saved = storage.load(folder)
+        saved, seen = storage.load(storage.folder_of(path))
         index = cls(saved.contents.bits, encoder=saved.encoder)
-        index._contents, index.notes = saved.contents, saved.notes
-        index._revisions[folder] = saved.revision
+        index._contents, index.notes, index._seen = saved.contents, saved.notes, seen
         return index

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytsm.index import storage
 from pytsm.index.contents import Contents
 from pytsm.index.records import Batch, Hits, as_integers
 from pytsm.index.search import Question, question
@@ -150,4 +149,5 @@ class Searchable:
 
     def verify(self) -> None:
         """Reads all that was saved, and raises ValueError if a checksum is wrong."""
-        storage.verify(self._contents)
+        for segment in self._contents.segments:
+            segment.verify()

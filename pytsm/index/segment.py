@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -74,6 +75,7 @@ class Segment:
         """The live rows of all, of which there must be one at least."""
         first_id = end = segments[0].lowest_id
         for segment in segments:
+            segment.verify((*Batch._fields, "live"))  # or damage would get a fresh checksum
             counts_on = "ids" not in segment.arrays and not segment.removed
             end = segment.highest_id + 1 if counts_on and segment.lowest_id == end else -1
         names = ["codes", *segments[0].layout]
@@ -98,6 +100,29 @@ class Segment:
     def layout(self) -> dict[str, tuple[int, ...]]:
         """The shape of a row in each of the EXTRAS that are stored."""
         return {name: self.arrays[name].shape[1:] for name in EXTRAS if name in self.arrays}
+
+    def verify(self, names: Iterable[str] | None = None) -> None:
+        """Compares the saved arrays, or those named, with their checksums."""
+        for name in self.files.keys() & (self.files if names is None else names):
+            if zlib.crc32(self.arrays[name].data) != self.files[name].crc32:
+                raise ValueError(
+                    f"the index is damaged ({self.files[name].name} has the wrong checksum); "
+                    "restore or rebuild it"
+                )
+
+    def piece(self, first: int, last: int) -> Self:
+        """A view of some rows, from a multiple of 8 on. Only the whole keeps tables and files."""
+        if last - first == len(self):
+            return self
+        names = [name for name in Batch._fields if name in self.arrays]
+        arrays = {name: self.arrays[name][first:last] for name in names}
+        live = self.arrays.get("live", np.empty(0, np.uint8))[first // 8 : (last + 7) // 8]
+        if removed := int(np.bitwise_count(~live).sum()):
+            arrays["live"] = live
+        lowest, highest = self.lowest_id, self.highest_id
+        if "ids" not in arrays:
+            lowest, highest = lowest + first, lowest + last - 1
+        return type(self)(arrays, lowest, highest, self.ids_ascend, removed)
 
     def is_live(self, rows: np.ndarray) -> np.ndarray | slice:
         """Selects the live ones of these rows."""
@@ -164,6 +189,7 @@ class Segment:
         rows = self.find(ids)[1]
         if not len(rows):
             return self
+        self.verify(["live"])
         gone = self.bitmap(ids)
         return dataclasses.replace(
             self,

@@ -33,6 +33,9 @@ _UNFINISHED_MANIFEST = re.compile(r"\.[0-9a-f]{12}\.jsonl")
 _MAP_BYTES = 1 << 16  # smaller files are read
 
 Description = dict[str, Any]  # a segment's entry in the manifest
+# The revisions that a handle may overwrite in each folder that it has used: the one it last saw,
+# and the one that a save of its own may have put there before failing.
+Seen = dict[Path, tuple[str | None, ...]]
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -40,11 +43,14 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
+class _LaterFormatError(ValueError):
+    pass
+
+
 class Saved(NamedTuple):
     contents: Contents
     encoder: str | None
     notes: dict[str, Any]
-    revision: str | None = None  # new with every save
 
 
 def folder_of(path: str | os.PathLike[str]) -> Path:
@@ -143,7 +149,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
             return dict(json.loads(body))
     except (ValueError, KeyError, TypeError) as error:
         raise _damaged(folder, f"{MANIFEST}: {error}") from None
-    raise NotImplementedError(f"the index in {folder} has format {version}; upgrade pytsm")
+    raise _LaterFormatError(f"the index in {folder} has format {version}; upgrade pytsm")
 
 
 def _open(folder: Path, manifest: dict[str, Any]) -> Saved:
@@ -153,14 +159,16 @@ def _open(folder: Path, manifest: dict[str, Any]) -> Saved:
     contents = Contents(bits, segments, _number(manifest["next_id"], least_next, MAX_ID + 1))
     if bits % 8 or any(segment.layout != contents.layout for segment in segments):
         raise ValueError("its segments do not fit together")
-    return Saved(contents, manifest["encoder"], dict(manifest["notes"]), str(manifest["revision"]))
+    if not isinstance(manifest["encoder"], str | None):
+        raise ValueError("its encoder is not text")
+    return Saved(contents, manifest["encoder"], dict(manifest["notes"]))
 
 
-def load(folder: Path) -> Saved:
+def load(folder: Path) -> tuple[Saved, Seen]:
     manifest = _read_manifest(folder)
     while True:
         try:
-            return _open(folder, manifest)
+            return _open(folder, manifest), {folder: (str(manifest["revision"]),)}
         except FileNotFoundError as error:
             # A writer may have replaced the manifest and cleared its files away meanwhile.
             previous, manifest = manifest, _read_manifest(folder)
@@ -168,16 +176,6 @@ def load(folder: Path) -> Saved:
                 raise _damaged(folder, f"{Path(error.filename).name} is missing") from None
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise _damaged(folder, str(error)) from None
-
-
-def verify(contents: Contents) -> None:
-    for segment in contents.segments:
-        for name, file in segment.files.items():
-            if zlib.crc32(segment.arrays[name].data) != file.crc32:
-                raise ValueError(
-                    f"the index is damaged ({file.name} has the wrong checksum); "
-                    "restore or rebuild it"
-                )
 
 
 def write_segment(folder: Path, segment: Segment, present: frozenset[File]) -> Segment:
@@ -205,6 +203,8 @@ def _listed(folder: Path) -> tuple[str | None, frozenset[File]]:
         manifest = _read_manifest(folder)
         files = [File(*f) for entry in manifest["segments"] for f in entry["files"].values()]
         return manifest["revision"], frozenset(files)
+    except _LaterFormatError:
+        raise
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None, frozenset()
 
@@ -220,13 +220,16 @@ def _clear(folder: Path) -> None:
             (folder / name).unlink(missing_ok=True)
 
 
-class Writer:
+class Writer(NamedTuple):
     """Holds a folder's lock. Nothing written counts until ``commit``."""
 
-    def __init__(self, folder: Path, descriptor: int, present: frozenset[File]) -> None:
-        self.folder, self._descriptor, self.present = folder, descriptor, present
+    folder: Path
+    descriptor: int
+    revision: str | None
+    present: frozenset[File]
+    seen: Seen
 
-    def commit(self, saved: Saved, written: frozenset[File] = frozenset()) -> Saved:
+    def commit(self, saved: Saved, written: frozenset[File] = frozenset()) -> Contents:
         """Saves whatever is neither in the folder's revision nor among the files ``written``."""
         contents, revision = saved.contents, uuid.uuid4().hex
         manifest = {"bits": contents.bits, "next_id": contents.next_id, "revision": revision}
@@ -239,16 +242,18 @@ class Writer:
         segments = tuple(write_segment(self.folder, s, present) for s in contents.segments)
         body = f"{json.dumps(manifest | {'segments': list(map(describe, segments))})}\n".encode()
         head = json.dumps({"format": FORMAT, "version": VERSION, "crc32": zlib.crc32(body)})
-        os.fsync(self._descriptor)  # the new files' names must be on disk before the manifest
+        os.fsync(self.descriptor)  # the new files' names must be on disk before the manifest
+        if self.folder in self.seen:
+            self.seen[self.folder] = self.revision, revision
         with replacing(self.folder / MANIFEST) as temporary:
             temporary.write_bytes(f"{head}\n".encode() + body)
-        contents = Contents(contents.bits, segments, contents.next_id)
-        return saved._replace(contents=contents, revision=revision)
+        self.seen[self.folder] = (revision,)
+        return dataclasses.replace(contents, segments=segments)
 
 
 @contextlib.contextmanager
-def writing(folder: Path, expected: str | None) -> Iterator[Writer]:
-    """Waits for other writers. Refuses if the folder has left the revision ``expected``."""
+def writing(folder: Path, seen: Seen) -> Iterator[Writer]:
+    """Waits for other writers. Refuses if one has saved since the folder was last ``seen``."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; an index is saved as a folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -259,7 +264,7 @@ def writing(folder: Path, expected: str | None) -> Iterator[Writer]:
         fcntl.flock(lock, fcntl.LOCK_EX)
         stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a forked child shares the descriptor
         revision, files = _listed(folder)
-        if expected and revision and revision != expected:
+        if revision and revision not in seen.get(folder, (revision,)):
             raise RuntimeError(
                 f"another writer has saved to {folder} since this index was loaded or saved; "
                 "load it again and repeat the change, or save to another path"
@@ -267,4 +272,5 @@ def writing(folder: Path, expected: str | None) -> Iterator[Writer]:
         _clear(folder)
         stack.callback(_clear, folder)
         names = {entry.name for entry in os.scandir(folder)}
-        yield Writer(folder, descriptor, frozenset(f for f in files if f.name in names))
+        present = frozenset(file for file in files if file.name in names)
+        yield Writer(folder, descriptor, revision, present, seen)
