@@ -39,7 +39,7 @@ def bench(
     *,
     output: Output,
 ) -> None:
-    """Time the kernels on this machine, beside the peers that are installed.
+    """Time the kernels on this machine, beside installed peers.
 
     Layers are timed forward plus backward. "ratio" is a contender's median time over pytsm's.
 

@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw a .png, .svg or .pdf too.")]
 
-# A spreadsheet runs a cell that starts so. A plain signed number is not a formula.
+# A spreadsheet runs a cell that starts so. A signed number, or a sign alone, is not a formula.
 _FORMULA = r"\s*[=+\-@\t\r＝＋－＠]"  # noqa: RUF001
-_NUMBER = r"[+-](?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?"
+_NUMBER = r"[+-](?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)?"
 _SHOWN_ROWS = 60
 
 

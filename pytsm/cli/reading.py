@@ -14,7 +14,7 @@ import pytsm
 # What a model remembers from "pytsm fit". How a file spells numbers and dates is its own matter.
 _REMEMBERED = (
     *("id", "time", "variable", "value", "columns", "code", "static", "categorical"),
-    *("window", "stride", "missing", "timezone", "label"),
+    *("window", "stride", "missing", "timezone", "label", "ignore"),
 )
 _LAYOUT = ("variable", "value", "columns", "code")
 
@@ -43,6 +43,7 @@ class Reading:
     variable: Annotated[str | None, _option("A long table's variable names.")] = None
     value: Annotated[str | None, _option("A long table's values.")] = None
     columns: Annotated[str | None, _option("The variables to use; by default all.", "A,B")] = None
+    ignore: Annotated[str | None, _option("Columns or variables to leave out.", "A,B")] = None
     code: Annotated[str | None, _option("Codes, such as diagnoses: reads visits.")] = None
     static: Annotated[str | None, _option("Columns with one value a series.", "A,B")] = None
     static_file: Annotated[Path | None, _option("A table of such columns, by id.", "FILE")] = None
@@ -94,10 +95,11 @@ class Reading:
         return open_tables(source, wanted, self.encoding or "utf-8")[0].named_columns()
 
     def _others(self, header: list[str], taken: Sequence[str | None]) -> list[str]:
-        """The columns that are neither taken nor labels."""
+        """The columns that are not taken, ignored or labels."""
         from pytsm.data.names import fold
 
-        unwanted = {fold(name) for name in (*taken, *_listed(self.label)) if name}
+        left_out = *taken, *_listed(self.label), *_listed(self.ignore)
+        unwanted = {fold(name) for name in left_out if name}
         return [name for name in header if fold(name) not in unwanted]
 
     def _series_arguments(self, source: Any) -> dict[str, Any]:
@@ -121,7 +123,7 @@ class Reading:
             *static,
             *_listed(self.columns),
         }:
-            raise BadParameter("a label cannot also be an input", param_hint="--label")
+            raise BadParameter("a label cannot also be an input, nor can an ignored column")
         if self.code:
             return arguments | {"code": self.code}
         layout = {"variable": self.variable, "value": self.value}
@@ -144,7 +146,7 @@ class Reading:
             return pytsm.data.stream_panels(source, size=size, stride=stride, **arguments)
         data = (pytsm.read_visits if "code" in arguments else pytsm.read_panel)(source, **arguments)
         inputs = self._others(list(getattr(data, "variables", ())), ())
-        if inputs and len(inputs) < len(data.variables):  # a long table's rows held the label
+        if inputs and len(inputs) < len(data.variables):  # a long table's rows held one
             data = data.select(inputs)
         rows = data if size is None else data.windows(size, stride)
         if not len(rows):

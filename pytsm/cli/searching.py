@@ -76,7 +76,7 @@ def search(
     output: Output,
     reading: Reading,
 ) -> None:
-    """Find the rows of a history that are most like each series or window of DATA.
+    """Find the most similar series or windows in a history.
 
     --plot draws the first query beside its hits.
 

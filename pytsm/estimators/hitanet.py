@@ -16,7 +16,6 @@ from pytsm.estimators.inputs import Batch, Inputs
 from pytsm.estimators.options import Count, Duration, Fraction, NonNegative, Positive
 from pytsm.estimators.scaling import Scaling
 
-
 _LAYER_OPTIONS = (
     "heads",
     "num_layers",

@@ -65,6 +65,7 @@ def test_a_model_remembers_its_columns_and_takes_others(cohort):
         "both.csv --label sick",
         "both.csv --labels labels.csv",
         "rows.csv --labels labels.csv",
+        "noted.csv --labels labels.csv --ignore Note",
         "wide.csv --labels people.csv --label sick --static-file people.csv",
     ],
 )
@@ -72,6 +73,7 @@ def test_a_label_is_never_an_input(cohort, arguments):
     wide, labels = cohort
     wide.merge(labels).to_csv("both.csv", index=False)
     wide.merge(labels).melt(["id", "time"]).to_csv("rows.csv", index=False)
+    wide.assign(note="seen").to_csv("noted.csv", index=False)
     labels.assign(ward=["x", "y"] * 40).to_csv("people.csv", index=False)
     run(f"fit {arguments} {GRUD} --set max_epochs=1 -o m")
     scaling = pytsm.load("m").scaling_

@@ -15,6 +15,7 @@ import torch
 import pytsm
 from pytsm.estimators import distributed
 from pytsm.estimators.adam import Adam, Group
+from tests.cli_runs import QUICK, run, write_cohort
 from tests.estimator_contract import small_cohort
 
 PANEL, Y = small_cohort(100)
@@ -56,6 +57,18 @@ def on_each_rank(folder):
         assert parameter.grad is not None, name
         assert torch.equal(*distributed.gathered(parameter.grad)), name
 
+    for other, method in (
+        (pytsm.HiTANetClassifier(n_members=1, width=8), "predict_proba"),
+        (pytsm.CAMELOTClassifier(n_clusters=2, hidden_size=4), "predict_cluster_proba"),
+        (pytsm.Retriever(bits=16, hidden_size=4), "embed"),
+        (pytsm.GAINImputer(hidden_size=8, steps_per_epoch=3), "transform"),
+    ):
+        other.set_params(max_epochs=1, batch_size=32).fit(PANEL, Y)
+        result = np.asarray(getattr(other, method)(PANEL))
+        np.testing.assert_array_equal(*distributed.gathered(result), type(other).__name__)
+    os.chdir(folder)
+    run(f"fit wide.csv --labels labels.csv {QUICK} --set n_members=1 -o m")
+
     with pytest.raises(ValueError, match="different data"):
         small().fit(PANEL[rank * 50 :][:50], Y[:50])
     os.environ["PYTSM_DISTRIBUTED"] = "0"
@@ -66,6 +79,7 @@ def on_each_rank(folder):
 def test_two_ranks_under_torchrun(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # see loopback_store
+    write_cohort(tmp_path)
     rendezvous = [
         "--rdzv-backend=c10d",
         f"--rdzv-endpoint={tmp_path}/store",
@@ -77,6 +91,7 @@ def test_two_ranks_under_torchrun(tmp_path, monkeypatch):
     subprocess.run(command, check=True, timeout=600, cwd=Path(__file__).parents[2])
     first, second = (pytsm.load(tmp_path / rank) for rank in "01")
     np.testing.assert_array_equal(first.predict_proba(PANEL), second.predict_proba(PANEL))
+    assert pytsm.load(tmp_path / "m").history_
     assert first.history_ == second.history_
     assert first.score(*small_cohort(200, seed=1)) > 0.85
 
