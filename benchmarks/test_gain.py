@@ -54,7 +54,9 @@ def test_tables(public_data, report, name, seed):
     truth, hidden = gappy_table(public_data, name, seed)
     imputers = {"GAINImputer": GAINImputer(random_state=seed)}
     if seed == 0:
-        forest = ExtraTreesRegressor(40, n_jobs=torch.get_num_threads(), random_state=0)
+        forest = ExtraTreesRegressor(
+            40, max_features=1 / 3, n_jobs=torch.get_num_threads(), random_state=0
+        )
         imputers |= {"MissForest": IterativeImputer(forest, max_iter=4), "MICE": IterativeImputer()}
     report_each(report, "Tables, 20% hidden", truth, hidden, imputers, table=name, seed=seed)
 

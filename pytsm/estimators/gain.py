@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 import numpy as np
-import torch
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from torch import Tensor
 
@@ -20,6 +19,7 @@ from pytsm.estimators.base import Estimator
 from pytsm.estimators.gain_calibration import Calibration
 from pytsm.estimators.gain_columns import Columns
 from pytsm.estimators.gain_series import Steps
+from pytsm.estimators.gain_settings import default_settings, fast_products, trapezoid
 from pytsm.estimators.gain_tables import Rows
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, whole
 from pytsm.estimators.scaling import Scaling
@@ -84,33 +84,10 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
         return tags
 
-    def _settings(self, rows: int, timed: bool) -> dict[str, Any]:
-        settings: dict[str, Any] = {
-            "hidden_size": None,
-            "dropout": 0.0,
-            "adversarial": True,
-            "hide_rate": 0.0,
-            "steps_per_epoch": 1000,
-            "batch_size": 128,
-            "learning_rate": 1e-3,
-            "weight_decay": 0.0,
-            "validation_fraction": 0.0,
-        }
-        if self.variant == "masked":  # 75 passes over a table, until batches reach their limit
-            settings = {
-                "hidden_size": 256,
-                "dropout": 0.1 if rows < (50_000 if timed else 10_000) else 0.0,
-                "adversarial": False,
-                "hide_rate": 0.2,
-                "steps_per_epoch": round((0.6 if timed else 2.1) * rows**0.5) + 5,
-                "batch_size": int(
-                    np.clip(3.6 * rows**0.5, *((512, 2048) if timed else (32, 1024)))
-                ),
-                "learning_rate": 4e-3 if timed else 7e-3,
-                "weight_decay": 0.1,
-                "validation_fraction": 0.1,
-            }
-        given = {name: getattr(self, name) for name in settings}
+    def _settings(self, shape: tuple[int, int], timed: bool) -> dict[str, Any]:
+        """The options, with a value for each that is None."""
+        settings = default_settings(*shape, self.variant, timed)
+        given = {name: getattr(self, name, None) for name in settings}
         settings |= {name: value for name, value in given.items() if value is not None}
         if self.variant == "masked" and not settings["hide_rate"]:
             raise ValueError("hide_rate must be above 0 for variant='masked'")
@@ -144,7 +121,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         grid = Grid(X)
         masked = self.variant == "masked"
         timed = masked and grid.panel is not None
-        self.settings_: dict[str, Any] = self._settings(len(grid.frame), timed)
+        self.settings_: dict[str, Any] = self._settings(grid.frame.shape, timed)
         self.n_features_in_ = len(grid.names)
         if grid.named:
             self.feature_names_in_ = np.array(grid.names, object)
@@ -161,8 +138,6 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         x[self.columns_.unusual(x)] = np.nan  # wild values teach nothing
         if distributed.world_size() > 1:
             distributed.require_same((len(x), saving.fingerprint(self.columns_)))
-        # A knot for each 80 rows a column, between 4 and 8: more would fit noise.
-        self.settings_["n_knots"] = int(np.clip(len(x) / x.shape[1] / 80, 4, 8))
         self.gaussian_: gain_gaussian.Gaussian | None = None
         self._start()
 
@@ -208,7 +183,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         masked = self.variant == "masked"
 
         def loss(batch: Any) -> Tensor:
-            with _fast_products(self._device) if masked else contextlib.nullcontext():
+            with fast_products(self._device) if masked else contextlib.nullcontext():
                 return network.losses(*data.tensors(batch)).total
 
         betas = (0.9, 0.99) if masked else (0.9, 0.999)
@@ -221,7 +196,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             lambda: data.batches(settings["steps_per_epoch"], settings["batch_size"], rng),
             validate,
             groups=[group],
-            schedule=_trapezoid if masked else None,
+            schedule=trapezoid if masked else None,
         )
 
     def _view(self, x: np.ndarray, panel: Panel | None) -> Rows | Steps:
@@ -274,14 +249,3 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             raise ValueError(f"n_draws must be a whole number from 1, not {n_draws!r}")
         grid, rng = self._prepare(X), np.random.default_rng(random_state)
         return [self._fill(grid, rng) for _ in range(n_draws)]
-
-
-def _trapezoid(done: float) -> float:
-    return min(done / 0.03, 1.0, (1 - done) / 0.7)
-
-
-def _fast_products(device: torch.device) -> torch.autocast:
-    """Training multiplies in bfloat16 on CPUs that have instructions for it."""
-    has = torch.cpu.get_capabilities()
-    fast = device.type == "cpu" and bool(has.get("avx512_bf16") or has.get("amx_bf16"))
-    return torch.autocast("cpu", torch.bfloat16, enabled=fast)

@@ -11,8 +11,8 @@ from pytsm.nn.gain_columns import Slots
 from pytsm.nn.gain_generators import Generator, Guess, NoiseGenerator, PublishedNetwork, observed
 
 ERROR_QUANTILE = 0.8  # of the absolute error, which a generator learns to foresee
-_CODE_WEIGHT = 0.5
-_ERROR_WEIGHT = 0.1
+_CODE_WEIGHT = 0.3
+_ERROR_WEIGHT = 0.05
 
 
 class GAINLosses(NamedTuple):
@@ -131,7 +131,9 @@ class GAIN(nn.Module):
         given = x
         if self.hide_rate:
             kept = self.generator.hide(x.detach(), self.hide_rate).sign().clamp(min=0)
-            shown, scored = shown * kept, shown * (1 - kept)
+            shown, scored, seen = shown * kept, shown * (1 - kept), shown.sum(-1, keepdim=True)
+            if not self.generator.timed:  # rows that lost little resemble those to be filled
+                scored = scored * ((shown.sum(-1, keepdim=True) + 1) / (seen + 1)) ** 3
             given = torch.where(kept > 0, x, torch.nan)
         guess = self.guess(given, times, lengths, static)
         truth = self.slots.expand(x).nan_to_num()

@@ -52,7 +52,7 @@ def imputations(
         other = Grid(data, name)
         values[name] = other.numbers(aligned(grid, other)[places])[rows]
 
-    across = min(len(places), 3 if grid.panel is None else 2)
+    across = min(len(places), 3 if grid.panel is None and len(places) != 4 else 2)
     down = -(-len(places) // across)
     figure, panes = style.grid(down, across, (9, 0.6 + 1.9 * down))
     for at, ax in enumerate(panes.flat):
@@ -66,6 +66,10 @@ def imputations(
         else:
             _series(ax, grid.panel[row], given, fills, hidden, rest)
         ax.set_title(style.text(grid.names[places[at]]), loc="left", fontsize=10)
+    if grid.panel is None:
+        figure.supylabel("share of cells", fontsize=10)
+    else:
+        figure.supxlabel("time", fontsize=10)
     entries = {}
     for ax in panes.flat:
         handles, labels = ax.get_legend_handles_labels()
@@ -100,8 +104,9 @@ def _histograms(ax: Axes, given: Any, fills: Any, hidden: Any, draws: list[np.nd
     if hidden is not None:
         parts.append(("hidden", hidden, style.RED))
     known = np.unique(given[~gaps])
-    edges = np.histogram_bin_edges(known, 24)
-    if 1 < len(known) <= 24:  # one bar for each value
+    bars = int(np.clip(1.5 * gaps.sum() ** 0.5, 6, 30))
+    edges = np.histogram_bin_edges(known, bars)
+    if 1 < len(known) <= bars:  # one bar for each value
         middles = (known[1:] + known[:-1]) / 2
         edges = np.r_[2 * known[0] - middles[0], middles, 2 * known[-1] - middles[-1]]
     for label, values, color in parts:
