@@ -112,8 +112,6 @@ __global__ void __launch_bounds__(kPackThreads)
   });
 }
 
-namespace {
-
 // A pass with its workspace shared out.
 struct Plan {
   Plan(const grud::Inputs& in, bool backward, void* workspace)
@@ -157,8 +155,6 @@ struct Plan {
   float* partial = nullptr;  // [splits] each map's gradient as [outputs,inputs]
   int64_t bytes = 0;
 };
-
-}  // namespace
 
 int64_t grud_saved_width(int64_t variables, int64_t size) {
   return divide_up(6 * size + 5 * variables + 1, 8) * 8;

@@ -141,21 +141,22 @@ __global__ void __launch_bounds__(Narrow<kSize>::kThreads, Narrow<kSize>::kBlock
     const float keep = p.keep_hidden(row, block.unit), first = p.first_hidden(row, block.unit);
     float carry = io.grad_new_hidden ? io.grad_new_hidden[in_state] : 0;
     int t = p.length(row) - 1;
-    const int64_t last_step = p.starts[row] + t;
-    Unit<const float> saved{io.saved + last_step * p.at.saved_width + block.unit, p.size};
-    Unit<float> deltas{p.deltas + last_step * p.at.deltas_width + block.unit, p.size};
-    int64_t in_output = (row * p.in.steps + t) * p.size + block.unit;
+    const int64_t end = p.starts[row + 1];
+    Unit<const float> saved{io.saved + end * p.at.saved_width + block.unit, p.size};
+    Unit<float> deltas{p.deltas + end * p.at.deltas_width + block.unit, p.size};
+    int64_t in_output = (row * p.in.steps + t + 1) * p.size + block.unit;
 
     Derivatives next;
     float next_upstream;
     const auto fetch = [&](int step) {
+      saved.first -= p.at.saved_width, in_output -= p.size;
       next = Derivatives::load(p, saved, step > 0 ? io.output[in_output - p.size] : first);
       next_upstream = io.grad_output ? io.grad_output[in_output] : 0;
-      saved.first -= p.at.saved_width, in_output -= p.size;
     };
     if (t >= 0) fetch(t);
 #pragma unroll 1
-    for (; t >= 0; --t, deltas.first -= p.at.deltas_width) {
+    for (; t >= 0; --t) {
+      deltas.first -= p.at.deltas_width;
       const Derivatives d = next;
       const float g = carry + next_upstream;
       const float of_update = d.of_update(g), of_candidate = d.of_candidate(g);

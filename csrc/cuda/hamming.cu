@@ -76,7 +76,8 @@ constexpr int kScanQueries = 32;                 // a block's; its codes stay in
 
 // Lowers `minima` to each tile's least distance. Blocks: rows along x, queries along y.
 template <class Word, int kQueries>
-__global__ void __launch_bounds__(kScanThreads, 2) hamming_scan(HammingSearch s) {
+__global__ void __launch_bounds__(kScanThreads, kQueries == 1 && sizeof(Word) < 16 ? 4 : 2)
+    hamming_scan(HammingSearch s) {
   // Neighbouring lanes read neighbouring rows, as many lanes as fit into one tile.
   const int lanes = min(kWarp, 1 << (s.tile_shift - kLeastTileShift));
   const unsigned lane = threadIdx.x & (lanes - 1), first = (threadIdx.x - lane) * kScanRows;

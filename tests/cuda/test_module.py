@@ -2,7 +2,9 @@
 
 import functools
 import importlib.util
+import os
 import re
+import shutil
 import subprocess
 import sys
 import warnings
@@ -18,9 +20,8 @@ from pytsm.ops.hamming import NO_FILTERS
 from pytsm.ops.launch_cuda import launch
 from tests.cuda.emulation import CHIPS, STREAM, emulate, launches
 
-built = pytest.mark.skipif(
-    importlib.util.find_spec("pytsm._cuda") is None, reason="pytsm was built without nvcc"
-)
+BUILT = shutil.which("nvcc") and os.getenv("PYTSM_CUDA") != "OFF" and not os.getenv("CUDAARCHS")
+built = pytest.mark.skipif(not BUILT, reason="needs the default build with nvcc")
 REGISTERS = 64 * 1024  # a multiprocessor's, on all these chips
 
 
@@ -119,7 +120,7 @@ def test_launches_fit_the_chip(architecture):
             search(1, width, 1, 1), search(1000, width, 70, 10_000)
         search(1_000_000_000, 1, 1, 10_000), search(10, 1, 2_200_000, 1)
         made = [made for made in launches() if made.kernel != "memset"]
-    if backends.problem("cuda"):
+    if not BUILT:
         return
     kernels = resources()[architecture]
     assert {one.kernel for one in made} == kernels.keys()
