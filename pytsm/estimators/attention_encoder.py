@@ -84,7 +84,7 @@ class AttentionEncoder(Encoder):
         if self.codes is not None:  # an unseen code has no effect unless rare ones teach it one
             nn.init.zeros_(self.codes.weight[-1])
         self.values = None if vocabulary else Linear(4 * len(scaling.variables), width)
-        self.static = nn.Linear(scaling.static_size, width, False) if scaling.static_size else None
+        self.static = Linear(scaling.static_size, width, False) if scaling.static_size else None
         self.input_dropout = input_dropout
         self.width = width + scaling.static_size
 
@@ -101,7 +101,7 @@ class AttentionEncoder(Encoder):
             steps = self.attention.real_steps(batch.times, batch.lengths)
             visits = self.values(self._features(batch.x, steps))
         if self.static is not None:
-            visits = visits + self.static(batch.static).index_select(0, steps.owners)
+            visits = visits + self.static(batch.static.index_select(0, steps.owners))
         return self.attention.attend(visits, steps)
 
     def _features(self, x: Tensor, steps: Steps) -> Tensor:

@@ -77,15 +77,13 @@ class TimeAwareAttention(nn.Module):
     Args:
         width: Of the visit vectors and of the result. A multiple of ``heads``.
         feedforward: The transformer's inner width; by default ``4 * width``.
-        time_scale: The age that counts as 1, in the unit of ``times``. Kept as a buffer.
+        time_scale: The age that counts as 1, in the unit of ``times``.
         local_time: Add an embedding of its age to each visit.
         global_time: Use the global attention, whose keys are ages. Without it the global weights
             are zero, and the fused ones are the local ones.
         time_bias: Let each head of the transformer learn a decay with the time between two visits.
         causal: In the transformer, a visit sees no later one.
     """
-
-    time_scale: Tensor
 
     def __init__(
         self,
@@ -102,6 +100,8 @@ class TimeAwareAttention(nn.Module):
         global_time: bool = True,
         time_bias: bool = False,
         causal: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
         feedforward = 4 * width if feedforward is None else feedforward
@@ -118,8 +118,8 @@ class TimeAwareAttention(nn.Module):
             raise ValueError(f"width must be a multiple of heads, but they are {width} and {heads}")
         if not 0 < time_scale < math.inf:
             raise ValueError(f"time_scale must be a number above 0, not {time_scale}")
-        self.width, self._first_time_scale = width, float(time_scale)
-        self.register_buffer("time_scale", torch.empty((), dtype=torch.float32))
+        # A number, not a buffer: half() would turn 180 days in seconds into infinity.
+        self.width, self.time_scale = width, float(time_scale)
         self.summary = nn.Parameter(torch.empty(width))
         self.visit_time = TimeFeatures(time_features, width) if local_time else None
         self.layers = nn.ModuleList(
@@ -132,15 +132,15 @@ class TimeAwareAttention(nn.Module):
         self.query = nn.Linear(width, query_size) if global_time else None
         self.gate = nn.Linear(width, 2) if global_time else None
         self.reset_parameters()
+        self.to(device=device, dtype=dtype)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.summary)
-        self.time_scale.fill_(self._first_time_scale)
 
     def forward(
         self, x: Tensor, times: Tensor, lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """``x`` [B,T,E] and ``times`` [B,T] to the pooled [B,E] and the fused weights [B,T]."""
+        """``x`` [B,T,E] and ``times`` [B,T] or [T] to the pooled [B,E] and the weights [B,T]."""
         pooled, weights = self.explain(x, times, lengths)
         return pooled, weights[..., 2].contiguous()
 
@@ -150,6 +150,8 @@ class TimeAwareAttention(nn.Module):
         """Like ``forward``, with the local, global and fused weights, [B,T,3]."""
         if x.dim() != 3 or x.shape[2] != self.width:
             raise ValueError(f"x must have shape [batch, steps, {self.width}], not {list(x.shape)}")
+        if isinstance(times, Tensor) and times.dim() == 1 and times.shape[0] == x.shape[1]:
+            times = times.expand(x.shape[:2])
         ragged.check_like(x.device, times=(times, x.shape[:2]))
         steps = self.real_steps(times, lengths)
         return self.attend(x.flatten(0, 1) if lengths is None else steps.pack(x), steps)

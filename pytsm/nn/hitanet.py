@@ -39,7 +39,7 @@ class CodeEmbedding(nn.Module):
         if ragged.can_read(codes) and unknown.any():
             raise ValueError(f"codes must lie in 0..{largest}, but one is {int(codes[unknown][0])}")
         factors = self.bias.new_ones(count).masked_fill(unknown, torch.nan)
-        offsets = offsets.clamp(0, count)
+        offsets = offsets.clamp(0, count).cummax(0).values  # on a GPU, nothing has checked them
         if backends.choose(codes.device.type, gpu="triton") == "reference" or (
             not torch.compiler.is_compiling() and transformed()
         ):  # torch's embedding_bag has no second derivative
@@ -78,6 +78,7 @@ class HiTANet(nn.Module):
         self.embedding = CodeEmbedding(n_codes, width)
         self.dropout = nn.Dropout(head_dropout)
         self.head = nn.Linear(width, n_classes)
+        self.to(self.attention.summary)  # the device and dtype in `options`
 
     def forward(
         self, codes: Tensor, offsets: Tensor, times: Tensor, lengths: Tensor | None = None
