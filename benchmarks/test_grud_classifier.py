@@ -1,6 +1,7 @@
 """GRUDClassifier on PhysioNet 2012 and at other sizes, beside the paper's baselines and PyPOTS."""
 
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -86,12 +87,12 @@ def test_epoch_beside_pypots(report, sets):
     if not (pypots := peer("pypots.classification")):
         pytest.skip("needs PyPOTS")
     panel, died = sets[0]
-    x, y = np.asarray(panel.bin(1.0, keep_empty=True))[:, :48], died.to_numpy()
+    x, y = np.asarray(panel.bin(1.0, keep_empty=True))[:, :48], died.to_numpy(copy=True)
     x = (x - np.nanmean(x, (0, 1))) / np.maximum(np.nanstd(x, (0, 1)), 1e-6)
 
-    def ours(epochs, batch):
+    def ours(epochs, batch, **network):
         options = {"max_epochs": epochs, "batch_size": batch, "validation_fraction": 0.0}
-        pytsm.GRUDClassifier(n_members=1, **options).fit(x, y)
+        pytsm.GRUDClassifier(n_members=1, **options, **network).fit(x, y)
 
     def theirs(epochs, batch):
         model = pypots.GRUD(48, 37, 2, 64, batch_size=batch, epochs=epochs, verbose=False)
@@ -102,9 +103,11 @@ def test_epoch_beside_pypots(report, sets):
         return (seconds_of(lambda: fit(1 + more, batch)) - once) / more
 
     for batch in (32, 128):
-        mine, other = epoch(ours, 12, batch), epoch(theirs, 3, batch)
-        row = {"seconds": mine, "PyPOTS": other, "ratio": f"{other / mine:.1f}x"}
-        report("GRUDClassifier, one epoch", batch=batch, **row)
+        other = epoch(theirs, 3, batch)
+        for name, fit in (("GRU-D alone", partial(ours, summary_size=0)), ("default", ours)):
+            mine = epoch(fit, 12, batch)
+            row = {"seconds": mine, "PyPOTS": other, "ratio": f"{other / mine:.1f}x"}
+            report("GRUDClassifier, one epoch", batch=batch, network=name, **row)
 
 
 @pytest.mark.parametrize(

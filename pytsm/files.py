@@ -27,6 +27,8 @@ def writable(path: str | os.PathLike[str]) -> Path:
         raise FileNotFoundError(f"the folder of {path} does not exist; create it first")
     if not os.access(target.parent, os.W_OK):
         raise PermissionError(f"the folder of {path} is read-only; choose another")
+    if target.exists() and not os.access(target, os.W_OK):
+        raise PermissionError(f"{path} is read-only; choose another name")
     return target
 
 
@@ -34,7 +36,7 @@ def writable(path: str | os.PathLike[str]) -> Path:
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yields a file to write, which takes the place of ``path`` if the block ends normally.
 
-    The file has the target's suffixes, and ends up with its permissions.
+    The file is hidden, has the target's suffixes, and ends up with its permissions.
     """
     target = writable(path)
     temporary = target.with_name(f".{uuid.uuid4().hex[:12]}{''.join(target.suffixes[-2:])}")
@@ -43,7 +45,6 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, temporary)
         mode = temporary.stat().st_mode  # some writers put a private file in its place
-        temporary.chmod(mode | 0o600)
         yield temporary
         _flush(temporary)
         temporary.chmod(mode)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from pytsm.cli import main
+from pytsm.cli import execute
 from tests.estimator_contract import small_cohort
 
 QUICK = "--set max_epochs=6 --set learning_rate=0.03 --set batch_size=32 --set hidden_size=8"
@@ -26,7 +26,7 @@ class Run(NamedTuple):
 def attempt(command):
     out, err = io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        code = main(shlex.split(command))
+        code = execute(shlex.split(command))
     return Run(code, out.getvalue(), err.getvalue())
 
 

@@ -2,6 +2,7 @@
 ``--help`` is quick."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
@@ -50,7 +51,7 @@ def _tell(kind: str, message: object) -> None:
     typer.echo(f"{kind}: {in_flags(' '.join(str(message).split()))}", err=True)
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
+def execute(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns 0, or 1 for a failure, 2 for bad usage and 130 for Ctrl-C."""
 
     def show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
@@ -75,3 +76,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             _tell("error", f"{error!r}; set PYTSM_TRACEBACK=1 to see where")
         return 1
+
+
+def main() -> None:
+    sys.exit(execute())

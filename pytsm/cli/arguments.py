@@ -17,6 +17,7 @@ ModelFile = Annotated[Path, Argument(help='A file that "pytsm fit" wrote.', show
 Labels = Annotated[
     Path | None, Option(metavar="FILE", help="A table of ids and labels, in any order.")
 ]
+Series = Annotated[list[str] | None, Option(metavar="ID", help="Only this series. Repeatable.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
 Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]

@@ -6,7 +6,7 @@ from typer import Argument, BadParameter, Option
 
 import pytsm
 from pytsm.cli import models
-from pytsm.cli.arguments import Data, Device, ModelFile
+from pytsm.cli.arguments import Data, Device, ModelFile, Series
 from pytsm.cli.output import Output, Plot
 from pytsm.cli.reading import Reading, only
 
@@ -60,9 +60,7 @@ def explain(
     data: Annotated[
         list[str] | None, Argument(help="The series; a grud model needs none.", show_default=False)
     ] = None,
-    series: Annotated[
-        list[str] | None, Option(metavar="ID", help="Only this series. Repeatable.")
-    ] = None,
+    series: Series = None,
     device: Device = "cpu",
     plot: Plot = None,
     *,

@@ -49,7 +49,7 @@ def fit(
     X = reading.gappy(data, estimator) if model == "gain" else reading.series(data)
     quiet = quiet or os.environ.get("RANK", "0") != "0"
     say(f"Read {X!r}" if hasattr(X, "ids") else f"Read {len(X):,} rows", quiet)
-    estimator.fit(X, y)
+    estimator.fit(X, y).set_params(verbose=None)
     estimator.reading_ = reading.remembered()
     if os.environ.get("RANK", "0") == "0":  # under torchrun all ranks hold the same model
         estimator.save(output)

@@ -7,7 +7,7 @@ from typer import BadParameter, Option
 
 import pytsm
 from pytsm.cli import models
-from pytsm.cli.arguments import Data, Device, ModelFile, Quiet
+from pytsm.cli.arguments import Data, Device, ModelFile, Quiet, Series
 from pytsm.cli.output import Output, Plot, say
 from pytsm.cli.reading import Reading, only
 
@@ -54,9 +54,7 @@ def search(
         Option(metavar="FOLDER", help='From "pytsm index"; by default the history in MODEL.'),
     ] = None,
     k: Annotated[int, Option("-k", min=1, help="Hits for each query.")] = 10,
-    series: Annotated[
-        list[str] | None, Option(metavar="ID", help="Only this series of DATA. Repeatable.")
-    ] = None,
+    series: Series = None,
     collapse: Annotated[bool, Option(help="Keep only the best of hits that overlap.")] = True,
     exclude_own_series: Annotated[
         bool, Option("--exclude-own-series", help="Skip the series with the query's id.")

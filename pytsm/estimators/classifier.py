@@ -144,10 +144,15 @@ class Classifier(ClassifierMixin, Estimator):
         if labels.shape[1:] != ((len(self.classes_),) if self.multilabel_ else ()):
             columns = len(self.classes_) if self.multilabel_ else 1
             raise ValueError(f"y must have {columns} column(s) of labels, as it had in fit")
-        if self.multilabel_:
-            places = names.positions(self.label_names_, _label_names(y, labels.shape[1]))
-            labels = labels[:, places] if np.all(places >= 0) else labels
-        return labels
+        if not self.multilabel_:
+            return labels
+        given = _label_names(y, labels.shape[1])
+        if _label_names(labels, labels.shape[1]) in (given, self.label_names_):  # one has no names
+            return labels
+        places = names.positions(self.label_names_, given)
+        if np.any(places < 0):
+            raise ValueError(f"y must have the columns {names.preview(self.label_names_)}")
+        return labels[:, places]
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The accuracy, with a pandas ``y`` matched by id."""

@@ -1,6 +1,7 @@
 """Data-parallel training: every process holds the same data and takes a share of the batches."""
 
 import atexit
+import multiprocessing
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
@@ -19,6 +20,15 @@ def world_size() -> int:
     return dist.get_world_size() if _enabled() and dist.is_initialized() else 1
 
 
+def _work_alone() -> None:
+    """A rank's forked child sees the group, but is no member of it."""
+    if world_size() > 1:
+        os.environ["PYTSM_DISTRIBUTED"] = "0"
+
+
+os.register_at_fork(after_in_child=_work_alone)
+
+
 def rank() -> int:
     return dist.get_rank() if world_size() > 1 else 0
 
@@ -30,7 +40,8 @@ def _leave() -> None:
 
 def join(device: torch.device) -> torch.device:
     """Under torchrun, joins the other processes, and turns "cuda" into this process's GPU."""
-    if not (_enabled() and dist.is_torchelastic_launched()):
+    is_worker = multiprocessing.parent_process() is not None  # it inherits torchrun's variables
+    if is_worker or not (_enabled() and dist.is_torchelastic_launched()):
         return device
     if device.type == "cuda":
         if device.index is None:

@@ -35,6 +35,11 @@ def test_help_loads_nothing_heavy():
     assert "typer" in loaded and loaded.isdisjoint({"torch", "numpy", "pandas", "sklearn"})
 
 
+def test_the_process_exits_with_the_code():
+    command = [sys.executable, "-m", "pytsm", "fly"]
+    assert subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == 2
+
+
 def test_every_command_has_help():
     overview = run("").out
     for name in typer.main.get_command(app).commands:

@@ -40,6 +40,8 @@ def test_several_labels_are_matched_by_id_and_name():
     assert fitted.label_names_ == ("high", "old")
     assert roc_auc_score(y[["high", "old"]], fitted.predict_proba(PANEL)) > 0.95
     assert fitted.score(PANEL, y[["old", "id", "high"]]) == fitted.score(PANEL, y) > 0.7
+    with pytest.raises(ValueError, match="columns 'high', 'old'"):
+        fitted.score(PANEL, y.rename(columns={"old": "tall"}))
     with pytest.raises(ValueError, match="2 column"):
         fitted.score(PANEL, Y)
 

@@ -71,6 +71,9 @@ def on_each_rank(folder):
 
     with pytest.raises(ValueError, match="different data"):
         small().fit(PANEL[rank * 50 :][:50], Y[:50])
+    if rank:  # a rank's own workers fit alone
+        with multiprocessing.get_context("fork").Pool(1) as pool:
+            pool.apply_async(small(max_epochs=1).fit, (PANEL, Y)).get(300)
     os.environ["PYTSM_DISTRIBUTED"] = "0"
     if rank:
         small(max_epochs=1).fit(PANEL, Y)  # alone, without waiting for the other
