@@ -137,8 +137,8 @@ class GroupSearch {
     for (size_t i = 0; i < starts.size(); ++i) {
       const Segment& segment = search_.segments[i];
       const auto cut = [&](int64_t row) {
-        const int64_t zones = ceil_div(std::max<int64_t>(row - starts[i], 0), kZoneRows);
-        return std::min(zones * kZoneRows, segment.count);
+        const int64_t own_row = std::max<int64_t>(row - starts[i], 0);
+        return std::min(ceil_div(own_row, kRowAlignment) * kRowAlignment, segment.count);
       };
       if (cut(begin) == cut(end)) continue;
       pending.clear();
@@ -255,6 +255,24 @@ void build_table(const uint8_t* codes, int64_t count, int width, Key key, uint32
         std::memcpy(sorted_codes + places[i] * bytes, codes + int64_t(own_rows[i]) * bytes, bytes);
       }
     });
+  });
+}
+
+void mark_earlier(const Segment& segment, uint8_t* earlier, int threads) {
+  constexpr int64_t kTaskRows = 1 << 16;
+  const int64_t count = segment.count, bytes = ceil_div(count, 8);
+  parallel_for(ceil_div(count, kTaskRows), threads, [&](int64_t task) {
+    for (int cut = 0; cut < segment.cut_count; ++cut) {
+      const int64_t time = segment.time_cuts[cut], last = std::min((task + 1) * kTaskRows, count);
+      uint8_t* bitmap = earlier + cut * bytes;
+      int64_t row = task * kTaskRows;
+      for (; row + 64 <= last; row += 64) {
+        const uint64_t word = passing(segment.times + row, [&](Longs own) { return own < time; });
+        std::memcpy(bitmap + row / 8, &word, 8);
+      }
+      std::fill(bitmap + row / 8, bitmap + ceil_div(last, 8), 0);
+      for (; row < last; ++row) bitmap[row / 8] |= (segment.times[row] < time) << row % 8;
+    }
   });
 }
 

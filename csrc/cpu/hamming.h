@@ -11,7 +11,6 @@ namespace pytsm::hamming {
 
 inline constexpr int kMaxWidth = 4096;  // bytes a code
 inline constexpr int kMaxTables = 4, kMaxKeyBits = 28;
-inline constexpr int kZoneRows = 512;
 
 // Distance in the top 16 bits and row in the rest, so that hits sort in the order they are
 // reported.
@@ -39,8 +38,12 @@ struct Segment {
   const uint8_t* codes;      // [count, width]
   const uint8_t* live;       // [ceil(count / 8)] or null: the rows that may be returned
   const int64_t* times;      // [count]; null unless the search has `before`
-  const int64_t* earliest;   // [ceil(count / kZoneRows)] or null: each zone's least time
   const int64_t* groups;     // [count]; null unless the search has `exclude_group`
+  // A strict `before` leaves the limit loose, and so makes many candidates. These bitmaps, which
+  // are optional, turn most of them away without reading their times.
+  int cut_count;
+  const int64_t* time_cuts;  // [cut_count], ascending
+  const uint8_t* earlier;    // [cut_count, ceil(count / 8)]: the rows with a time below each cut
   int table_count;           // the tables' keys share no bit
   Table tables[kMaxTables];
 };
@@ -67,6 +70,9 @@ std::vector<std::vector<Hit>> find_ragged(const Search& search);
 // Fills the three arrays of a Table. Needs count < 2^32.
 void build_table(const uint8_t* codes, int64_t count, int width, Key key, uint32_t* starts,
                  uint32_t* rows, uint8_t* sorted_codes, int threads);
+
+// Fills a Segment's `earlier`.
+void mark_earlier(const Segment& segment, uint8_t* earlier, int threads);
 
 // Sets bit `value - first` of a bitmap of `count` bits, for each value that falls in it.
 void mark(const int64_t* values, int64_t value_count, int64_t first, int64_t count,

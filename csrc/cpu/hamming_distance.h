@@ -38,8 +38,9 @@ inline uint64_t load_word(const uint8_t* from, int64_t bytes) {
 
 inline uint64_t low_bits(int64_t count) { return count >= 64 ? ~0ull : (1ull << count) - 1; }
 
-inline void prefetch(const uint8_t* from, int64_t bytes) {
-  for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(from + at);
+inline void prefetch(const void* from, int64_t bytes) {
+  for (int64_t at = 0; at < bytes; at += kCacheLine)
+    __builtin_prefetch(static_cast<const char*>(from) + at);
 }
 
 // One bit for each lane of a comparison's result.
@@ -65,6 +66,8 @@ inline uint64_t passing(const int64_t* values, Test test) {
 template <int kWidth>
 class Distance {
  public:
+  static constexpr int kSpareRows = kWidth ? 0 : 7;  // that `nearer` may read past its last
+
   Distance(const uint8_t* query, int width) : query_(query), width_(width) {
     if constexpr (kWidth) std::memcpy(words_, query, kWidth);
   }
@@ -72,13 +75,12 @@ class Distance {
   int width() const { return kWidth ? kWidth : width_; }
 
   int operator()(const uint8_t* code) const {
-    const uint8_t* query = kWidth ? reinterpret_cast<const uint8_t*>(words_) : query_;
     int distance = 0, at = 0;
     for (; at + 8 <= width(); at += 8) {
-      distance += std::popcount(load<uint64_t>(code + at) ^ load<uint64_t>(query + at));
+      distance += std::popcount(load<uint64_t>(code + at) ^ load<uint64_t>(query() + at));
     }
     if (const int rest = width() & 7) {
-      distance += std::popcount(load_word(code + at, rest) ^ load_word(query + at, rest));
+      distance += std::popcount(load_word(code + at, rest) ^ load_word(query() + at, rest));
     }
     return distance;
   }
@@ -104,10 +106,18 @@ class Distance {
     constexpr int kStep = 8;
     for (int first = 0; first < kRows; first += kStep) {
       int margins[kStep], signs = 0;
+      std::fill_n(margins, kStep, -limit);
+      const auto add = [&](int at, uint64_t own, uint64_t kept) {
 #pragma GCC unroll 8
-      for (int i = 0; i < kStep; ++i) {
-        signs |= margins[i] = (*this)(codes + (first + i) * width()) - limit;
-      }
+        for (int i = 0; i < kStep; ++i) {
+          const uint64_t word = load_word(codes + (first + i) * width() + at, kWidth ? kWidth : 8);
+          margins[i] += std::popcount((word ^ own) & kept);
+        }
+      };
+      const int last = (width() - 1) & ~7;
+      for (int at = 0; at < last; at += 8) add(at, load<uint64_t>(query() + at), ~0ull);
+      add(last, load_word(query() + last, width() - last), low_bits(8 * (width() - last)));
+      for (const int margin : margins) signs |= margin;
       if (signs >= 0) [[likely]]
         continue;
 #pragma GCC unroll 8
@@ -118,6 +128,10 @@ class Distance {
   }
 
  private:
+  const uint8_t* query() const {
+    return kWidth ? reinterpret_cast<const uint8_t*>(words_) : query_;
+  }
+
 #ifdef __AVX512F__
   // The distances of the next eight codes, or sixteen of four bytes, one a lane.
   [[gnu::always_inline]] __m512i several(const uint8_t* codes) const {

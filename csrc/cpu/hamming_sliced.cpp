@@ -2,8 +2,6 @@
 
 #include <type_traits>
 
-#include "cpu/hamming.h"
-
 namespace pytsm::hamming {
 namespace {
 
@@ -113,7 +111,7 @@ SlicedQuery::SlicedQuery(const uint8_t* code, int width) {
 SlicedBlock::SlicedBlock(int width)
     : width_(width),
       tile_planes_(code_planes(width) + 1 + with_digits(width, [](int digits) { return digits; })),
-      capacity_(std::clamp(kBlockBytes / width / kZoneRows * kZoneRows, kZoneRows, kMaxBlockRows)),
+      capacity_(std::clamp(kBlockBytes / width & -kRowAlignment, kRowAlignment, kMaxBlockRows)),
       planes_(capacity_ / kTileRows * tile_planes_) {}
 
 void SlicedBlock::slice() {
@@ -132,7 +130,8 @@ void SlicedBlock::slice() {
   }
 }
 
-uint64_t SlicedBlock::nearer(const SlicedQuery& query, int limit, Words* masks) const {
+uint64_t SlicedBlock::nearer(const SlicedQuery& query, int limit, const Words* allowed,
+                             Words* masks) const {
   return with_digits(width_, [&](auto digits) {
     // Nearer means T >= bound when summing ones, and T < bound when summing zeros.
     const int bound = query.rare_bits + (query.sums_ones ? 8 * width_ - limit + 1 : limit);
@@ -161,8 +160,8 @@ uint64_t SlicedBlock::nearer(const SlicedQuery& query, int limit, Words* masks) 
       for (int digit = 1; digit < digits; ++digit) {
         reached = majority(reached, total[digit], clear[digit]);
       }
-      masks[tile] = reached ^ flip;
-      found |= lane_bits(reached != flip) << tile * kWordLanes;
+      masks[tile] = allowed ? (reached ^ flip) & allowed[tile] : reached ^ flip;
+      found |= lane_bits(masks[tile] != 0) << tile * kWordLanes;
     }
     return found;
   });

@@ -16,6 +16,7 @@
 namespace pytsm::hamming {
 
 inline constexpr int kTileRows = 64 * kWordLanes;  // lane l, bit i of a plane is row 64 l + i
+inline constexpr int kRowAlignment = 512;  // blocks start at a tile under any instruction set
 inline constexpr int kMaxBlockRows = 64 * 64;
 inline constexpr int kMaxSlicedWidth = 170;  // T must fit in 11 bits
 
@@ -51,9 +52,9 @@ class SlicedBlock {
     slice();
   }
 
-  // Sets bit i of masks[w] if row 64 w + i is nearer than `limit`, and returns which w have any.
-  // Bits past the block's last row mean nothing.
-  uint64_t nearer(const SlicedQuery& query, int limit, Words* masks) const;
+  // Marks the rows nearer than `limit` in `masks`, a plane for each tile, and returns which runs of
+  // 64 have any. `allowed` is laid out alike; it may be null if the block has only whole tiles.
+  uint64_t nearer(const SlicedQuery& query, int limit, const Words* allowed, Words* masks) const;
 
  private:
   template <class Read>

@@ -119,7 +119,7 @@ class Prober {
       if ((spent_ += kByteCycles * kRowsAtOnce * width()) > budget) return false;
       const uint8_t* codes = table.codes + first * width();
       uint64_t mask = low_bits(std::min<int64_t>(bucket.end - first, kRowsAtOnce));
-      if (first + kRowsAtOnce <= segment.count) {
+      if (first + kRowsAtOnce + distance_.kSpareRows <= segment.count) {
         mask &= distance_.template nearer<kRowsAtOnce>(codes, nearer_than);
       }
       for (; mask; mask &= mask - 1) {

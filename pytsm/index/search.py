@@ -52,7 +52,7 @@ def on_cpu(contents: Contents, kind: str, asked: Question, reach: int) -> Sequen
         return [part.numpy() for part in DeviceCopy(_CPU).search(contents, kind, asked, reach)]
     buffers = contents.buffers
     if "before" in asked:
-        buffers = tuple(segment.buffers_with_zones for segment in contents.segments)
+        buffers = tuple(segment.timed_buffers for segment in contents.segments)
     if "allow" in asked:
         pairs = zip(buffers, contents.shares(asked["allow"]), strict=True)
         buffers = tuple(own | {"live": segment.bitmap(ids)} for own, (segment, ids) in pairs)

@@ -12,11 +12,11 @@ import torch
 
 from pytsm.index.records import MAX_ID, Batch
 from pytsm.ops import backends
-from pytsm.ops.hamming import ZONE_ROWS
 
 EXTRAS = ("times", "groups", "payload")
 TABLE_PARTS = ("starts", "rows", "codes")
 MAX_TABLES, MAX_KEY_BITS, MAX_TABLE_ROWS = 4, 28, 2**32 - 1
+_TIME_CUTS = 12
 
 
 class File(NamedTuple):
@@ -225,7 +225,12 @@ class Segment:
         return {**self.arrays, "count": len(self), "tables": tables}
 
     @functools.cached_property
-    def buffers_with_zones(self) -> dict[str, Any]:
-        """For searches with ``before``. The first one reads all the times."""
-        starts = np.arange(0, len(self), ZONE_ROWS)
-        return self.buffers | {"earliest": np.minimum.reduceat(self.arrays["times"], starts)}
+    def timed_buffers(self) -> dict[str, Any]:
+        """Adds bitmaps of the earliest half, quarter ... of the rows, to speed up ``before``."""
+        times, count = self.arrays["times"], len(self)
+        sample = np.sort(times[np.random.default_rng(0).integers(count, size=4 << _TIME_CUTS)])
+        cuts = np.unique(sample[4 << np.arange(_TIME_CUTS)])
+        earlier = np.empty((len(cuts), (count + 7) // 8), np.uint8)
+        buffers = self.buffers | {"time_cuts": cuts, "earlier": earlier}
+        _native().hamming_earlier(buffers, torch.get_num_threads())
+        return buffers

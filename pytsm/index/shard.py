@@ -13,7 +13,8 @@ from pytsm.index import search, storage
 from pytsm.index.contents import JOIN_BYTES, Contents
 from pytsm.index.records import Batch
 from pytsm.index.segment import Segment
-from pytsm.ops.hamming import ZONE_ROWS
+
+_ROW_STEP = 512  # a segment is cut at a whole cache line of its bitmap
 
 Encode = Callable[[Any], Batch | Iterable[Batch | dict[str, Any]]]
 
@@ -51,7 +52,7 @@ def split(folder: Path, contents: Contents, count: int) -> list[Shard]:
     edges = [total * part // count for part in range(count + 1)]
     pieces: list[list[tuple[int, Any]]] = [[] for _ in range(count)]
     for segment, start in zip(contents.segments, starts, strict=False):
-        entry, step = storage.describe(segment), len(segment) if segment.keys else ZONE_ROWS
+        entry, step = storage.describe(segment), len(segment) if segment.keys else _ROW_STEP
         cuts = [
             len(segment)
             if edge >= start + len(segment)

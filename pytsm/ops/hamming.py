@@ -14,7 +14,6 @@ from torch import Tensor
 from pytsm.ops import backends, hamming_cuda
 
 MAX_BITS = 32768
-ZONE_ROWS = 512  # the CPU scan skips a run of this many rows if its earliest time is too late
 _REFERENCE_CELLS = 1 << 24  # the largest piece of the distance matrix that the reference holds
 
 

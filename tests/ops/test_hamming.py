@@ -97,7 +97,10 @@ def test_tables_change_nothing(
     segments = []
     for first, last in {(0, cut), (cut, 2 * count)} - {(0, 0), (2 * count, 2 * count)}:
         live = {"live": parts["live"][first // 8 : (last + 7) // 8]} if "live" in parts else {}
-        segments.append((first, whole.piece(first, last).with_tables().buffers | live))
+        piece = whole.piece(first, last).with_tables()
+        segments.append(
+            (first, (piece.timed_buffers if "times" in parts else piece.buffers) | live)
+        )
     segments = tuple(buffers for _, buffers in sorted(segments, key=lambda pair: pair[0]))
     assert all(segment["tables"] for segment in segments)
 

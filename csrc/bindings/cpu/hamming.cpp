@@ -36,6 +36,15 @@ struct TableArrays {
   Byte* codes;
 };
 
+void read_times(const py::dict& named, Segment& segment) {
+  const Buffers buffers(named);
+  segment.times = buffers.required<const int64_t>("times", segment.count);
+  if (PyObject* cuts = PyDict_GetItemString(named.ptr(), "time_cuts")) {
+    segment.cut_count = py::len(cuts);
+    segment.time_cuts = buffers.required<const int64_t>("time_cuts", segment.cut_count);
+  }
+}
+
 Segment read_segment(const py::dict& named, const Search& search, int64_t first_row) {
   const int64_t count = named["count"].cast<int64_t>();
   check_sizes(count, search.width);
@@ -45,9 +54,10 @@ Segment read_segment(const py::dict& named, const Search& search, int64_t first_
   segment.codes = buffers.required<const uint8_t>("codes", count * search.width);
   segment.live = buffers.optional<const uint8_t>("live", (count + 7) / 8);
   if (search.before) {
-    segment.times = buffers.required<const int64_t>("times", count);
-    segment.earliest =
-        buffers.optional<const int64_t>("earliest", (count + kZoneRows - 1) / kZoneRows);
+    read_times(named, segment);
+    segment.earlier =
+        buffers.optional<const uint8_t>("earlier", segment.cut_count * ((count + 7) / 8));
+    if (!segment.earlier) segment.cut_count = 0;
   }
   if (search.exclude_group) segment.groups = buffers.required<const int64_t>("groups", count);
   if (PyObject* tables = PyDict_GetItemString(named.ptr(), "tables")) {
@@ -135,6 +145,15 @@ void fill_table(const py::dict& segment, const py::dict& table, int width, int t
               std::max(threads, 1));
 }
 
+void fill_earlier(const py::dict& named, int threads) {
+  Segment segment{0, named["count"].cast<int64_t>()};
+  read_times(named, segment);
+  auto* earlier =
+      Buffers(named).required<uint8_t>("earlier", segment.cut_count * ((segment.count + 7) / 8));
+  const py::gil_scoped_release released;
+  mark_earlier(segment, earlier, std::max(threads, 1));
+}
+
 void fill_bitmap(const py::dict& named, int64_t value_count, int64_t first, int64_t count) {
   check_sizes(count, 1);
   const Buffers buffers(named);
@@ -148,6 +167,7 @@ const Bindings bindings([](py::module_& module) {
   module.def("hamming_topk", topk);
   module.def("hamming_within", within);
   module.def("hamming_table", fill_table);
+  module.def("hamming_earlier", fill_earlier);
   module.def("hamming_mark", fill_bitmap);
 });
 
