@@ -31,6 +31,7 @@ _CLASSES: dict[str, type] = {}
 _AS_TEXT: dict[str, tuple[type, Callable[[str], Any]]] = {
     "timestamp": (datetime.datetime, pd.Timestamp),
     "date": (datetime.date, datetime.date.fromisoformat),
+    "time": (datetime.time, datetime.time.fromisoformat),
     "duration": (datetime.timedelta, pd.Timedelta),
     "decimal": (decimal.Decimal, decimal.Decimal),
     "uuid": (uuid.UUID, uuid.UUID),
@@ -81,6 +82,10 @@ def _encode(value: Any, tensors: dict[str, Tensor], name: str) -> Any:
             return {"objects": [value.shape, each(value.ravel())]}
         raw = torch.from_numpy(value.flatten().view(np.uint8))
         return {"array": [value.shape, value.dtype.str, keep(raw)]}
+    if isinstance(value, pd.Interval):
+        return {"interval": each([value.left, value.right, value.closed])}
+    if isinstance(value, pd.Period):
+        return {"period": [value.ordinal, value.freqstr]}
     for kind, (cls, _) in _AS_TEXT.items():
         if isinstance(value, cls):
             return {kind: str(value)}
@@ -112,6 +117,10 @@ def _decode(value: Any, tensors: dict[str, Tensor]) -> Any:
             return np.fromiter(content[1], object).reshape(content[0])
         case "array":
             return np.frombuffer(tensors[content[2]].numpy(), content[1]).reshape(content[0])
+        case "interval":
+            return pd.Interval(*content)
+        case "period":
+            return pd.Period(ordinal=content[0], freq=content[1])
         case "record":
             return _CLASSES[content[0]](**dict(zip(*content[1], strict=True)))
     return _AS_TEXT[kind][1](content)

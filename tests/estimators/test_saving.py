@@ -93,6 +93,7 @@ def test_fitted_values_come_back_as_they_were(tmp_path):
         "plain": [None, True, 2**70, float("inf"), "é\0", (1, (2,)), {3: "a", "3": "b"}],
         "times": [datetime.date(2020, 1, 2), pd.Timestamp("2020-01-02", tz="UTC")],
         "durations": [datetime.timedelta(hours=30), np.timedelta64(3, "h")],
+        "classes": [pd.Interval(0.5, 2, "left"), pd.Period("2020Q2"), datetime.time(8, 30)],
         "arrays": [
             np.array(["a", "bc"]),
             np.array([("a",), 1, None], object),
