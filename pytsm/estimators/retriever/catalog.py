@@ -33,6 +33,10 @@ class Clock:
         small = whole and np.abs(ends).max(initial=0) < _EXACT // 1024
         return cls("float64" if small else str(ends.dtype), whole, data.timezone)
 
+    @property
+    def storage(self) -> str:
+        return f"{_kind(np.dtype(self.dtype), self.timezone)} ({self.dtype})"
+
     def ticks(self, data: Sequences, times: np.ndarray) -> np.ndarray:
         """int64 in the order of ``times``, which hold one time for each row of ``data``."""
         filled = data.lengths > 0
@@ -91,6 +95,7 @@ class Catalog:
         self._names: dict[int, str] = dict(zip(*notes.get("names", ((), ())), strict=True))
         self._offsets: dict[str, int] = {}  # where each array's numbering was made to start
         self._lookup: pd.Series | None = None
+        self._spare: list[int] | None = None  # if set, the only numbers that may be given out
 
     def notes(self) -> dict[str, Any]:
         """What the constructor takes, as JSON."""
@@ -108,7 +113,18 @@ class Catalog:
         draft.embedded = self.embedded if self.clock else bool(embedded)  # the first rows decide
         return draft
 
+    def for_partition(self, number: int) -> "Catalog":
+        """A draft that is filled beside others, so it can number only one series on its own."""
+        draft = self.draft(self.embedded)
+        draft._spare = [self._next + number]
+        return draft
+
     def merge(self, other: "Catalog") -> None:
+        if self.clock and other.clock and self.clock.storage != other.clock.storage:
+            raise ValueError(
+                f"some times are {self.clock.storage} and others {other.clock.storage}; "
+                "give all times in one unit and type"
+            )
         self.clock, self._next = self.clock or other.clock, max(self._next, other._next)
         self._offsets |= other._offsets
         self.embedded = other.embedded
@@ -123,9 +139,13 @@ class Catalog:
     def reserve(self, data: Sequences) -> None:
         """Fixes the kind of time, and gives series without ids the next free numbers."""
         self.clock = self.clock or Clock.of(data)
-        if data.numbering and data.numbering[0] not in self._offsets:
-            self._offsets[data.numbering[0]] = self._next
-            self._next += data.numbering[1]
+        if not data.numbering or data.numbering[0] in self._offsets:
+            return
+        tag, count = data.numbering
+        if self._spare is not None and count > len(self._spare):
+            raise ValueError("a partition holds several series without ids; give them ids")
+        self._offsets[tag] = self._spare.pop() if self._spare else self._next
+        self._next = max(self._next, self._offsets[tag] + count)
 
     def enter(self, data: Sequences) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Notes the series of ``data``, and returns its rows' groups, starts and ends."""

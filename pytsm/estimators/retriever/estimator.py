@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import numpy as np
@@ -14,6 +14,7 @@ from pytsm.estimators.progress import progress
 from pytsm.estimators.retriever.archive import Archive, Wanted, entries
 from pytsm.estimators.retriever.catalog import Catalog
 from pytsm.estimators.retriever.coder import Coder
+from pytsm.estimators.retriever.sharding import ShardedArchive
 from pytsm.estimators.saving import fingerprint
 from pytsm.index import Batch, HammingIndex
 
@@ -73,13 +74,13 @@ class Retriever(Coder):
         """
         self._check_fitted()
         draft = self._archive.catalog.draft(self.keep_embeddings)
-        self._archive.add(self._entries(X, draft, self.verbose), draft)
+        self._archive.add(self._entries(X, draft), draft)
         return self
 
-    def _entries(self, X: Any, catalog: Catalog, verbose: bool | None) -> Iterator[Batch]:
+    def _entries(self, X: Any, catalog: Catalog) -> Iterator[Batch]:
         streamed, done = hasattr(X, "total_rows"), 0
         total = X.total_rows if streamed else len(X) if hasattr(X, "shape") else None
-        with progress("Encoding", total, verbose) as report:
+        with progress("Encoding", total, self.verbose) as report:
             for data in self._pieces(X):
                 for start in range(0, len(data), _CHUNK_ROWS):
                     chunk = data[start : start + _CHUNK_ROWS]
@@ -134,10 +135,40 @@ class Retriever(Coder):
         self._check_fitted()
         self._archive.save(folder)
 
-    def open_history(self, folder: str | os.PathLike[str]) -> Self:
-        """Takes the history in a folder in place of the present one, without reading its rows."""
+    def open_history(self, folder: str | os.PathLike[str], cluster: Any = None) -> Self:
+        """Takes the history in a folder in place of the present one, without reading its rows.
+
+        With a Dask ``Client`` as ``cluster``, the workers hold and search its shards, and each
+        addition is saved at once. ``True`` starts a local cluster, until ``index.close()``.
+        """
         self._check_fitted()
-        self._archive = Archive(HammingIndex.load(folder), self.fingerprint_)
+        archive = Archive(HammingIndex.load(folder), self.fingerprint_)
+        self._archive = ShardedArchive(folder, self.fingerprint_, cluster) if cluster else archive
+        return self
+
+    def add_partitions(
+        self, partitions: Iterable[Any], read: Callable[[Any], Any] | None = None
+    ) -> Self:
+        """Does ``add(read(partition))`` for all partitions at once, on the history's cluster.
+
+        ``read`` runs on the workers, and usually turns a path into a stream of windows. Without
+        it, the partitions are themselves Panels or Visits. If any fails, nothing is added.
+        """
+        self._check_fitted()
+        if not isinstance(self._archive, ShardedArchive):
+            raise ValueError(
+                "the history is not on a cluster; call save_history(folder), even if it is empty, "
+                "and then open_history(folder, cluster=True)"
+            )
+        if isinstance(partitions, str | os.PathLike) or hasattr(partitions, "shape"):
+            raise TypeError("partitions must be a list, of paths or of Panels for example")
+        draft = self._archive.catalog.draft(self.keep_embeddings)
+        if read is None:
+            partitions = [data.compact() for part in partitions for data in self._pieces(part)]
+            for data in partitions:
+                draft.reserve(data)
+        worker = copy.copy(self).clear().set_params(verbose=False)
+        self._archive.add_partitions(partitions, read, worker._entries, draft)
         return self
 
     def _state(self) -> dict[str, Any]:
