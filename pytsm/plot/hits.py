@@ -56,7 +56,7 @@ def hits(
         longest = max(times.max(initial=0) for *_, (times, _) in columns)
         label = next((name for name, size in _UNITS.items() if longest >= 2 * size), "seconds")
         unit, label = _UNITS[label], f"{label} from the start"
-    size = 0.8 + 2.1 * len(columns), 1.1 + 1.15 * len(variables)
+    size = 0.8 + 2.1 * len(columns), 1.25 + 1.15 * len(variables)
     figure, panes = style.grid(len(variables), len(columns), size, sharex=True, sharey="row")
     for column, (title, span, curves) in enumerate(columns):
         start = (
@@ -65,7 +65,7 @@ def hits(
             else span.start
         )
         start = f"{start:.10g}" if isinstance(start, float) else start
-        panes[0, column].set_title(style.text(f"{title}\n{span.id}, from {start}"), fontsize=9)
+        panes[0, column].set_title(style.text(f"{title}\n{span.id}\nfrom {start}"), fontsize=9)
         for row, ax in enumerate(panes[:, column]):
             layers = [(columns[0][2], style.GREY if column else style.RED, 0.5 if column else 1)]
             for (times, values), color, alpha in layers + [(curves, style.BLUE, 1)] * (column > 0):

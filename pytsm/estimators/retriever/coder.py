@@ -21,6 +21,7 @@ from pytsm.estimators.retriever.objective import (
     Neighbours,
     Objective,
     epoch,
+    favouring_unusual,
     sensor_risk,
     similar_pairs,
 )
@@ -62,7 +63,7 @@ class Coder(Estimator):
     hidden_size: Count = 64
     loss: Literal["root_rank", "triplet", "pairwise"] = "root_rank"
     rank_power: Positive = 0.3
-    detail: Fraction = 0.25
+    detail: Fraction | None = None
     jitter: NonNegative | None = None
     dropout: Fraction | None = None
     max_epochs: Count = 10
@@ -83,7 +84,7 @@ class Coder(Estimator):
         elif self.encoder != "none":
             encoder = GRUDEncoder(scaling, size, dropout=self.dropout_ / 2)
         sketch = VisitSketch(scaling, len(vocabulary.codes)) if vocabulary else PanelSketch(scaling)
-        return CodeNetwork(encoder, sketch, self.bits, int(self.detail * self.bits), self.dropout_)
+        return CodeNetwork(encoder, sketch, self.bits, self.detail_bits_, self.dropout_)
 
     def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
         data = X if isinstance(X, Visits) else as_panel(X)
@@ -106,6 +107,8 @@ class Coder(Estimator):
         risk = 0.0 if self.vocabulary_ else sensor_risk(data.groups, labels)
         self.jitter_: float = 0.2 + 0.7 * risk if self.jitter is None else self.jitter
         self.dropout_: float = 0.5 * (1 - risk) if self.dropout is None else self.dropout
+        detail = (0.5 if labels is None else 0.25) if self.detail is None else self.detail
+        self.detail_bits_: int = int(detail * self.bits)
 
         inputs, network = self._inputs(data), self._start()
         sample = rng.permutation(len(inputs))[:_SAMPLE_ROWS]
@@ -123,6 +126,10 @@ class Coder(Estimator):
         ((training, validation),) = validation_splits(groups, self.validation_fraction, rng, strata)
         if len(training) < 2:
             raise ValueError("validation_fraction leaves fewer than two rows to train on")
+        if isinstance(objective.similarity, Neighbours):
+            drawn = rng.permutation(training)[: self.max_epochs * _SAMPLE_ROWS]
+            novelty = objective.inputs.map(objective.network.novelty, drawn).cpu().numpy()
+            training = favouring_unusual(drawn, novelty, rng)
         held = epoch(validation, self.batch_size, rng) if len(validation) else []
 
         def validate() -> float:

@@ -36,6 +36,7 @@ class Retriever(Coder):
         loss: The r-th root rank loss, or one of its two baselines.
         rank_power: 1/r in that loss.
         detail: The share of bits that follow the signal itself, which orders hits within a class.
+            By default a quarter, and half without labels.
         jitter: The spread of the random offset that training gives each scaled variable, along
             with a random gain. By default it is up to 1 for windows of a few series, whose
             sensors could give their label away, and otherwise near 0.

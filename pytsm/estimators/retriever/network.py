@@ -52,6 +52,11 @@ class CodeNetwork(nn.Module):
         """The learned bits as training sees them, in (-1, 1)."""
         return self._learned(batch, self.sketch(batch) - self.center).tanh()
 
+    def novelty(self, batch: Batch) -> Tensor:
+        """[B]: the squared distance from the usual row, along the detail bits if there are any."""
+        features = self.sketch(batch) - self.center
+        return (features @ self.directions if self.directions.numel() else features).square().sum(1)
+
     def _learned(self, batch: Batch, features: Tensor) -> Tensor:
         features = features * self.scale
         if self.encoder is not None:

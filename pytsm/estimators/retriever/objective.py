@@ -32,6 +32,17 @@ def epoch(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndar
     return batches
 
 
+def favouring_unusual(
+    rows: np.ndarray, novelty: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """``rows``, and half as many again drawn by the square of their ``novelty``.
+
+    Rare events are what people search for, and plain sampling would spend no bits on them.
+    """
+    weights = np.square(novelty, dtype=float) + 1e-12
+    return np.concatenate([rows, rng.choice(rows, len(rows) // 2, p=weights / weights.sum())])
+
+
 def sensor_risk(groups: np.ndarray, labels: np.ndarray | None) -> float:
     """How far a network could get by recognising each series' sensors, from 0 to 1.
 
