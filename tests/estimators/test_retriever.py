@@ -64,6 +64,18 @@ def test_codes_are_learned_without_labels():
     assert scores["map"] > 0.55  # chance is 0.33
 
 
+def test_a_rare_event_finds_its_like_whatever_the_usual_state_around_it():
+    rng = np.random.default_rng(0)
+    x = 2 * np.sin(np.arange(1200) / 30)[:, None] * [1, 1, 0] + rng.normal(size=(4, 1200, 3))
+    starts = np.array([100, 400, 640, 1000])
+    for series, start in enumerate(starts):
+        x[series, start : start + 24] += np.linspace(0, 1, 24)[:, None] * [-12, 12, 16]
+    windows = pytsm.Panel.from_array(x).windows(24, 4)
+    events = windows[windows.starts == starts[windows.ids]]
+    hits = quick(max_epochs=3).fit(windows).add(windows).search(events, 3, exclude_own_series=True)
+    assert (abs(hits["start"] - starts[hits["id"]]) < 24).all()
+
+
 def test_hits_are_closer_in_signal_than_their_class():
     history, y = machines(0)
     hits = quick(max_epochs=2).fit(history, y).add(history).search(history, 6, collapse=False)
