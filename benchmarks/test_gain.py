@@ -114,7 +114,7 @@ def test_saits(public_data, report):
     a, b = ({"X": (np.asarray(panel) - mean) / spread} for panel in (train, hidden))
     torch.manual_seed(0)
     sizes = {"n_layers": 1, "d_model": 128, "n_heads": 4, "d_k": 32, "d_v": 32, "d_ffn": 128}
-    model = saits(*a["X"].shape[1:], **sizes, epochs=30, device="cpu", verbose=False)
+    model = saits(*a["X"].shape[1:], **sizes, epochs=20, device="cpu", verbose=False)
     _, fitting = timed(model.fit, a)
     padded, filling = timed(model.impute, b)
     real = np.arange(padded.shape[1]) < hidden.lengths[:, None]

@@ -142,7 +142,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         self._start()
 
         held = self._hold_out(x, grid, rng)
-        wanted = held.any(1)
+        wanted = np.asarray(held.any(1))
         shown = self._view(np.where(held, np.nan, x), grid.panel)
         truth = np.where(held[wanted], x[wanted], np.nan)
         categorical, numeric = list(self.columns_.classes), self.columns_.numeric

@@ -147,4 +147,5 @@ def _summarize(column: np.ndarray) -> tuple[float, ...]:
         low, high = values[outer], values[-1 - outer]
         if (reach := _WILD * (high - low)) > 0:
             values = values[(values >= low - reach) & (values <= high + reach)]
-    return values.mean(), values.std(), values[0], values[-1], floor, ceiling
+    span = values[-1] - values[0] or 1.0  # keeps the squares within float64
+    return values.mean(), (values / span).std() * span, values[0], values[-1], floor, ceiling

@@ -55,7 +55,7 @@ def fill(X: Any, method: Method = "mean") -> Any:
     usual = np.empty(len(places))
     usual[numeric] = (np.nanmedian if method == "median" else np.nanmean)(values[:, numeric], 0)
     classes = {}
-    for at in np.flatnonzero(~numeric):
+    for at in np.flatnonzero(~numeric).tolist():
         codes, labels = pd.factorize(grid.frame.iloc[:, places[at]])
         values[:, at], classes[at] = np.where(codes < 0, np.nan, codes), np.asarray(labels)
         usual[at] = np.bincount(codes[codes >= 0]).argmax()

@@ -49,6 +49,10 @@ class Grid:
         else:
             if hasattr(source, "detach") or np.ma.isMaskedArray(source):
                 source = arrays.to_numpy(source)
+            elif isinstance(source, np.ndarray) and any(
+                isinstance(v, str) for v in source.flat[:999]
+            ):
+                raise TypeError(f"{argument} is an array with text; pass a data frame instead")
             floats = [np.float64, np.float32, np.float16]
             self._array = check_array(
                 source, dtype=floats, ensure_all_finite=False, allow_nd=True, ensure_min_samples=0
@@ -167,6 +171,8 @@ class Grid:
         holds positions among those classes.
         """
         classes = classes or {}
+        if type(self.source) is np.ndarray and self.source.dtype.kind in "iub":
+            return self.source.copy()  # it has no gaps, and float64 would round it
         if self._array is not None:
             table = self.frame.to_numpy().copy()
             fills = values.astype(table.dtype)
@@ -205,6 +211,8 @@ def _put(column: pd.Series, rows: np.ndarray, fills: np.ndarray, are_classes: bo
         fills = fills.astype(limits.dtype)
     elif dtype.kind == "f" and fills.dtype.kind in "fiu":
         fills = fills.astype(getattr(dtype, "numpy_dtype", dtype))
+    elif dtype == "object" and not are_classes and pd.api.types.infer_dtype(column) == "integer":
+        fills = np.array([round(value) for value in fills.tolist()], object)
     elif len(rows) == len(column):  # an empty column's dtype is an accident
         return pd.Series(fills, column.index, object if dtype == "object" else None)
     column = column.copy()

@@ -47,7 +47,7 @@ def score(truth: Any, hidden: Any, filled: Any, scale: Scale = "minmax") -> pd.S
     places = aligned(true, full)
     if (left := (cells & full.missing[:, places]).any(0)).any():
         raise ValueError(f"filled still has gaps in column {true.names[left.argmax()]!r}")
-    scores = {}
+    scores: dict[str, float] = {}
     if len(numeric := true.numeric[cells[:, true.numeric].any(0)]):
         values, unit = true.numbers(numeric), np.ones(len(numeric))
         if scale == "minmax":

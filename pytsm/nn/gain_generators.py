@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from pytsm.nn.gain_columns import Slots
+from pytsm.nn.linear import Linear
 
 
 class Guess(NamedTuple):
@@ -92,8 +93,8 @@ class Trunk(nn.Module):
         super().__init__()
         self.dropout = dropout
         sizes = input_size, hidden_size, hidden_size
-        self.hidden = nn.ModuleList(nn.Linear(size, hidden_size) for size in sizes)
-        self.output = nn.Linear(hidden_size, output_size)
+        self.hidden = nn.ModuleList(Linear(size, hidden_size) for size in sizes)
+        self.output = Linear(hidden_size, output_size)
         self.reset_parameters()
 
     def reset_parameters(self) -> None:

@@ -70,11 +70,12 @@ def imputations(
         figure.supylabel("share of cells", fontsize=10)
     else:
         figure.supxlabel("time", fontsize=10)
-    entries = {}
+    entries: dict[str, Any] = {}
     for ax in panes.flat:
         handles, labels = ax.get_legend_handles_labels()
         entries |= dict(zip(labels, handles, strict=True))
-    figure.legend(entries.values(), entries, loc="outside upper center", ncols=4, frameon=False)
+    labels, handles = list(entries), list(entries.values())
+    figure.legend(handles, labels, loc="outside upper center", ncols=4, frameon=False)
     return figure
 
 

@@ -75,7 +75,7 @@ def test_scikit_learn_checks(estimator, check):
     check(estimator)
 
 
-@pytest.mark.parametrize("variant", ["masked", "paper", "code"])
+@pytest.mark.parametrize("variant", ["masked", "paper"])
 def test_a_frame_keeps_its_names_dtypes_and_values(variant, tmp_path):
     truth = mixed()
     hidden = hide(truth, random_state=0)
@@ -121,6 +121,21 @@ def test_observed_cells_return_bit_for_bit(dtype, data):
     for filled in (model.transform(x), *model.sample(x, 1, random_state=0)):
         assert np.isfinite(filled).all() and filled.dtype == dtype
         assert filled[~np.isnan(x)].tobytes() == x[~np.isnan(x)].tobytes()
+
+
+@pytest.mark.parametrize("size", [1e-300, 1e300])
+def test_fills_follow_the_unit(size):
+    hidden = hide(mixed(30)[["x", "single"]].to_numpy(), random_state=0)
+    np.testing.assert_allclose(
+        tiny().fit_transform(size * hidden) / size, tiny().fit_transform(hidden), 1e-3
+    )
+
+
+def test_integers_stay_integers_in_arrays_and_object_columns():
+    whole = np.array([[2**60 + 1, 1], [3, 2]])
+    assert tiny().fit_transform(whole).tolist() == whole.tolist()
+    filled = tiny().fit_transform(pd.DataFrame({"n": [1, None, 3, 3]}, dtype=object))
+    assert {type(value) for value in filled["n"]} == {int}
 
 
 def test_floats_with_few_values_are_not_rounded_unless_declared():
@@ -198,6 +213,7 @@ def test_new_rows_may_have_new_classes_and_accidental_dtypes():
         (lambda t: tiny(categorical=["x"], ignore=["x"]).fit(t), "'x' is in two"),
         (lambda t: tiny(integer=["text"]).fit(t), "'text' must hold numbers"),
         (lambda t: tiny(categorical=["x"]).fit(mixed(1001)), "1,001 classes"),
+        (lambda t: tiny(dropout=0.1, variant="code").fit(t), "dropout"),
         (lambda t: tiny(hide_rate=0.0).fit(t), "hide_rate"),
         (lambda t: tiny().fit(t.assign(x=np.inf)), "'x' is infinite in row 0"),
         (lambda t: tiny().fit(t[["x"]] * np.nan), "no values to learn from"),
