@@ -61,8 +61,8 @@ class Prober {
   };
 
   static constexpr double kRiskedShare = 0.1;
-  static constexpr double kBucketCycles = 100, kByteCycles = 0.25, kCandidateCycles = 100;
-  static constexpr int kRowsAtOnce = 16, kBucketsAtOnce = 1024, kBucketsAhead = 6;
+  static constexpr double kBucketCycles = 200, kByteCycles = 0.25, kCandidateCycles = 100;
+  static constexpr int kRowsAtOnce = 16, kBucketsAtOnce = 1024, kBucketsAhead = 12;
   static constexpr int64_t kBytesAhead = 1024;
 
   int width() const { return distance_.width(); }

@@ -2,9 +2,7 @@ import concurrent.futures
 import errno
 import itertools
 import json
-import multiprocessing
 import os
-import re
 import shutil
 import sys
 import zlib
@@ -19,7 +17,7 @@ from pytsm import HammingIndex
 from pytsm.index import storage
 from pytsm.ops import hamming
 from tests.hamming_cases import assert_finds, filters_for, history, rows_of, uniform
-from tests.index_kills import kill_saves
+from tests.index_processes import kill_saves, open_in_processes
 
 COLUMNS = history(1500)
 QUERIES = COLUMNS["codes"][:3]
@@ -192,31 +190,15 @@ def test_paths_that_hold_no_index(tmp_path):
         HammingIndex(8).save(tmp_path / "file")
 
 
-def _mapped_kilobytes(folder, barrier, results):
-    index = HammingIndex.load(folder)
-    index.search(uniform(1, seed=9), 5)
-    barrier.wait()
-    smaps = Path("/proc/self/smaps").read_text().partition(".codes")[2]
-    results.put([int(re.search(rf"\n{name}: +(\d+)", smaps)[1]) for name in ("Rss", "Pss")])
-    barrier.wait()
-
-
 @linux
 def test_four_processes_share_one_copy(tmp_path):
     index = HammingIndex(64)
     index.add(uniform(1 << 20))
     index.save(tmp_path)
     del index
-    context = multiprocessing.get_context("fork")
-    arguments = tmp_path, context.Barrier(4), (results := context.Queue())
-    processes = [context.Process(target=_mapped_kilobytes, args=arguments) for _ in range(4)]
-    for process in processes:
-        process.start()
-    for resident, own_share in [results.get(timeout=300) for _ in processes]:
-        assert resident == 8192
+    for _, resident, own_share in open_in_processes(tmp_path, 4):
+        assert resident == 8 << 20
         assert own_share <= resident / 4
-    for process in processes:
-        process.join()
 
 
 @linux

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 import torch
@@ -155,6 +157,16 @@ def test_a_database_sorted_far_to_near(set_threads, threads, queries, k):
     codes, distances = codes[np.argsort(-distances)], np.sort(distances)[::-1]
     rows = hamming_topk(torch.zeros(queries, 8, dtype=torch.uint8), torch.tensor(codes), k)[1]
     assert (rows.numpy() == distances.argsort(kind="stable")[:k]).all()
+
+
+def test_one_query_is_shared_among_threads(set_threads):
+    set_threads(4)
+    codes = torch.zeros(20_000_000, 8, dtype=torch.uint8)
+    codes[-1] = 1
+    everyone, own = time.process_time(), time.thread_time()
+    for _ in range(10):
+        assert hamming_topk(codes[-1:], codes, 2)[1].tolist() == [[len(codes) - 1, 0]]
+    assert time.thread_time() - own < 0.9 * (time.process_time() - everyone)
 
 
 def test_distances_match_faiss():

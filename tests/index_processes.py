@@ -1,14 +1,46 @@
-"""Kills a process while it saves an index, and checks what it leaves."""
+"""Processes that share a saved index, or are killed while they save it."""
 
 import itertools
+import multiprocessing
 import os
+import re
 import signal
 import time
+from pathlib import Path
 
 import numpy as np
 
 from pytsm import HammingIndex
 from tests.hamming_cases import uniform
+
+
+def _open_and_search(folder, barrier, results):
+    barrier.wait()
+    start = time.perf_counter()
+    index = HammingIndex.load(folder)
+    seconds = time.perf_counter() - start
+    index.search(uniform(1, seed=2**40), 5)
+    barrier.wait()
+    mappings = Path("/proc/self/smaps").read_text().split(str(folder))[1:]
+    sizes = [
+        sum(1024 * int(re.search(rf"\n{name}: +(\d+)", text)[1]) for text in mappings)
+        for name in ("Rss", "Pss")
+    ]
+    results.put((seconds, *sizes))
+    barrier.wait()
+
+
+def open_in_processes(folder, count):
+    """For each process: seconds to open, then the bytes it has mapped, and its share of those."""
+    context = multiprocessing.get_context("fork")
+    arguments = folder, context.Barrier(count, timeout=300), (queue := context.Queue())
+    processes = [context.Process(target=_open_and_search, args=arguments) for _ in range(count)]
+    for process in processes:
+        process.start()
+    results = [queue.get(timeout=300) for _ in processes]
+    for process in processes:
+        process.join()
+    return results
 
 
 def _change(index, rows):
