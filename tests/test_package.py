@@ -13,6 +13,7 @@ import pytsm
 PACKAGE = Path(pytsm.__file__).parent
 # Imports point down this list, never up.
 LAYERS = [
+    "__main__",
     "cli",
     "plot",
     "estimators",

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
 
 __all__ = ["decay"]
 
-_SECONDS = {"days": 86_400, "hours": 3600, "minutes": 60, "seconds": 1}
-
 
 def decay(
     model: "GRUDClassifier", variables: Sequence[str] | None = None, ax: Axes | None = None
@@ -34,8 +32,8 @@ def decay(
         chosen = curves.columns[places]
     gaps, label = curves.index.to_numpy(), "Time since the variable was measured"
     if model.scaling_.has_datetimes:
-        unit = next((name for name, size in _SECONDS.items() if gaps[-1] >= 3 * size), "seconds")
-        gaps, label = gaps / _SECONDS[unit], f"{label} ({unit})"
+        unit, seconds = style.time_unit(gaps[-1])
+        gaps, label = gaps / seconds, f"{label} ({unit})"
 
     figure, ax = style.axes(ax)
     rest = ax.plot(gaps, curves.drop(columns=chosen), color=style.GREY, alpha=0.4, linewidth=0.8)

@@ -13,7 +13,6 @@ from pytsm.plot import style
 __all__ = ["hits"]
 
 _USUAL_VARIABLES, _MOST_VARIABLES, _MOST_HITS = 4, 24, 12
-_UNITS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
 def hits(
@@ -54,8 +53,8 @@ def hits(
     unit, label = 1, "time from the start"
     if asked.has_datetimes:
         longest = max(times.max(initial=0) for *_, (times, _) in columns)
-        label = next((name for name, size in _UNITS.items() if longest >= 2 * size), "seconds")
-        unit, label = _UNITS[label], f"{label} from the start"
+        name, unit = style.time_unit(longest)
+        label = f"{name} from the start"
     size = 0.8 + 2.1 * len(columns), 1.25 + 1.15 * len(variables)
     figure, panes = style.grid(len(variables), len(columns), size, sharex=True, sharey="row")
     for column, (title, span, curves) in enumerate(columns):

@@ -14,7 +14,6 @@ __all__ = ["missingness"]
 
 TIME_BINS = 48
 MAX_STEPS = 2_000_000  # a larger panel is drawn from a sample of its rows
-UNITS = ("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1)
 
 
 def missingness(panel: Any, y: Any = None, max_variables: int = 40) -> Figure:
@@ -64,7 +63,7 @@ def _draw_timeline(ax: Axes, panel: Panel) -> None:
 
     unit, length = "time", 1
     if panel.has_datetimes:
-        unit, length = next((u for u in UNITS if span >= 3 * u[1]), UNITS[-1])
+        unit, length = style.time_unit(span)
     image = ax.imshow(
         measured.sum(axis=0).T / running,
         style.SEQUENTIAL,

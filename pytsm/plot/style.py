@@ -45,6 +45,12 @@ def axes(ax: Axes | None = None, size: tuple[float, float] = (7, 4)) -> tuple[Fi
     return figure, panes[0, 0]
 
 
+def time_unit(seconds: float) -> tuple[str, int]:
+    """The name and the seconds of the largest unit that fits three times into an axis this long."""
+    units = ("days", 86_400), ("hours", 3600), ("minutes", 60)
+    return next((unit for unit in units if seconds >= 3 * unit[1]), ("seconds", 1))
+
+
 def text(label: object) -> str:
     """A user's name or code as a label: matplotlib would read ``$`` as the start of a formula."""
     return str(label).replace("$", r"\$")
