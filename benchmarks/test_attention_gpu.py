@@ -15,6 +15,7 @@ pytestmark = needs_gpu
 
 # batch, mean length, longest
 BATCHES = [(3, 4, 9)] if DRY_RUN else [(50, 17, 51), (4096, 17, 51), (256, 200, 1000)]
+FLEX_LENGTHS = [[1, 9, 3]] if DRY_RUN else [ragged(96, 200, 1000), [4096] * 4]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -39,7 +40,7 @@ def test_layer(benchmark, report, shape, dtype):
     report(title, **{"batch, mean, longest": shape}, dtype=dtype, **row)
 
 
-@pytest.mark.parametrize("lengths", [ragged(*BATCHES[-1]), [4096] * 4][: 2 - DRY_RUN], ids=len)
+@pytest.mark.parametrize("lengths", FLEX_LENGTHS, ids=len)
 def test_time_bias(benchmark, report, lengths):
     """FlexAttention gets the same unpadded rows, and its block mask is made outside the timing."""
     rows, offsets = sum(lengths), torch.tensor([0, *lengths], device=DEVICE).cumsum(0)

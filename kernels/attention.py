@@ -29,8 +29,15 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 @triton.jit
 def _scores(
-    products, times, decay, own, walked, length, DIM: tl.constexpr, DIRECTION: tl.constexpr
-):
+    products: tl.tensor,
+    times: tl.tensor | None,
+    decay: tl.tensor | None,
+    own: tl.tensor,
+    walked: tl.tensor,
+    length: tl.tensor,
+    DIM: tl.constexpr,
+    DIRECTION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     """Scores [OWN,WALK] between the steps ``own`` and ``walked``, and the time between them.
 
     DIRECTION is -1 to see no later step, 1 to see no earlier one, 0 to see all.
@@ -50,12 +57,12 @@ def _scores(
 
 @jit_for_any_batch
 def forward_kernel(
-    qkv,
-    offsets,
-    times,
-    decay,
-    out,
-    log_total,
+    qkv: tl.tensor,
+    offsets: tl.tensor,
+    times: tl.tensor | None,
+    decay: tl.tensor | None,
+    out: tl.tensor,
+    log_total: tl.tensor,
     rows: tl.int64,
     sequences: tl.int64,
     HEADS: tl.constexpr,
@@ -65,7 +72,7 @@ def forward_kernel(
     WALK: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
-):
+) -> None:
     WIDTH: tl.constexpr = HEADS * DIM
     head = tl.program_id(1)
     start, length, first = find_tile(offsets, tl.program_id(0), rows, sequences, OWN)
@@ -99,16 +106,16 @@ def forward_kernel(
 
 @jit_for_any_batch
 def query_backward_kernel(
-    qkv,
-    offsets,
-    times,
-    decay,
-    out,
-    log_total,
-    grad_out,
-    delta,
-    grad_qkv,
-    grad_decay,
+    qkv: tl.tensor,
+    offsets: tl.tensor,
+    times: tl.tensor | None,
+    decay: tl.tensor | None,
+    out: tl.tensor,
+    log_total: tl.tensor,
+    grad_out: tl.tensor,
+    delta: tl.tensor,
+    grad_qkv: tl.tensor,
+    grad_decay: tl.tensor,
     rows: tl.int64,
     sequences: tl.int64,
     HEADS: tl.constexpr,
@@ -118,7 +125,7 @@ def query_backward_kernel(
     WALK: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
-):
+) -> None:
     """Writes the queries' gradient, each query's part of the decay's [H,N], and ``delta``."""
     WIDTH: tl.constexpr = HEADS * DIM
     head = tl.program_id(1)
@@ -160,14 +167,14 @@ def query_backward_kernel(
 
 @jit_for_any_batch
 def key_backward_kernel(
-    qkv,
-    offsets,
-    times,
-    decay,
-    log_total,
-    grad_out,
-    delta,
-    grad_qkv,
+    qkv: tl.tensor,
+    offsets: tl.tensor,
+    times: tl.tensor | None,
+    decay: tl.tensor | None,
+    log_total: tl.tensor,
+    grad_out: tl.tensor,
+    delta: tl.tensor,
+    grad_qkv: tl.tensor,
     rows: tl.int64,
     sequences: tl.int64,
     HEADS: tl.constexpr,
@@ -177,7 +184,7 @@ def key_backward_kernel(
     WALK: tl.constexpr,
     CAUSAL: tl.constexpr,
     PRECISION: tl.constexpr,
-):
+) -> None:
     """Writes the keys' and values' gradients. Scores are transposed here: keys by queries."""
     WIDTH: tl.constexpr = HEADS * DIM
     head = tl.program_id(1)

@@ -29,7 +29,13 @@ MAX_PROGRAMS = 1024  # of the backward pass: each keeps its own sums for the par
 
 
 @triton.jit
-def _keys(ages, time_weight, time_bias, key_weight, key_bias):
+def _keys(
+    ages: tl.tensor,
+    time_weight: tl.tensor,
+    time_bias: tl.tensor,
+    key_weight: tl.tensor,
+    key_bias: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Phases [STEPS,F], time features 1 - tanh(phase^2) [STEPS,F] and keys [STEPS,S]."""
     phases = ages[:, None] * time_weight[None, :] + time_bias[None, :]
     fading = tl.exp(-2 * phases * phases)
@@ -39,14 +45,16 @@ def _keys(ages, time_weight, time_bias, key_weight, key_bias):
 
 
 @triton.jit
-def _shares(gate):
+def _shares(gate: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The softmax of two numbers."""
     lead = tl.load(gate) - tl.load(gate + 1)
     return tl.sigmoid(lead), tl.sigmoid(-lead)
 
 
 @triton.jit
-def _absorb(top, total, scores, count):
+def _absorb(
+    top: tl.tensor, total: tl.tensor, scores: tl.tensor, count: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """One step of an online softmax: the largest score so far, and the total of e^(score - it)."""
     scores = tl.where(tl.arange(0, STEPS) < count, scores, float("-inf"))
     new_top = tl.maximum(top, tl.max(scores, 0))
@@ -54,26 +62,26 @@ def _absorb(top, total, scores, count):
 
 
 @triton.jit
-def _softmax(scores, count, top, total):
+def _softmax(scores: tl.tensor, count: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tensor:
     visit = tl.arange(0, STEPS)
     return tl.exp(tl.load(scores + visit, visit < count, other=float("-inf")) - top) / total
 
 
 @jit_for_any_batch
 def forward_kernel(
-    hidden,
-    offsets,
-    ages,
-    query,
-    gate,
-    local_weight,
-    time_weight,
-    time_bias,
-    key_weight,
-    key_bias,
-    scores,
-    pooled,
-    weights,
+    hidden: tl.tensor,
+    offsets: tl.tensor,
+    ages: tl.tensor,
+    query: tl.tensor,
+    gate: tl.tensor,
+    local_weight: tl.tensor,
+    time_weight: tl.tensor,
+    time_bias: tl.tensor,
+    key_weight: tl.tensor,
+    key_bias: tl.tensor,
+    scores: tl.tensor,
+    pooled: tl.tensor,
+    weights: tl.tensor,
     rows: tl.int64,
     sequences: tl.int64,
     E: tl.constexpr,
@@ -82,7 +90,7 @@ def forward_kernel(
     PADDED_E: tl.constexpr,
     PADDED_F: tl.constexpr,
     PADDED_S: tl.constexpr,
-):
+) -> None:
     sequence = tl.program_id(0).to(tl.int64)
     start, length = find_sequence(offsets, sequence, rows)
     w_local = load_vector(local_weight, E, PADDED_E)
@@ -120,7 +128,16 @@ def forward_kernel(
 
 
 @triton.jit
-def _upstream(weights, grad_weights, row, count, h, grad_mix, local_share, global_share):
+def _upstream(
+    weights: tl.tensor,
+    grad_weights: tl.tensor,
+    row: tl.tensor,
+    count: tl.tensor,
+    h: tl.tensor,
+    grad_mix: tl.tensor,
+    local_share: tl.tensor,
+    global_share: tl.tensor,
+) -> tuple[tl.tensor, ...]:
     """alpha and beta of a block, and the gradients of alpha, beta and the fused weight."""
     weights, grad_weights = weights + 3 * row, grad_weights + 3 * row
     alpha, beta = load_vector(weights, count, STEPS, 3), load_vector(weights + 1, count, STEPS, 3)
@@ -132,23 +149,23 @@ def _upstream(weights, grad_weights, row, count, h, grad_mix, local_share, globa
 
 @jit_for_any_batch
 def backward_kernel(
-    hidden,
-    offsets,
-    ages,
-    query,
-    gate,
-    local_weight,
-    time_weight,
-    time_bias,
-    key_weight,
-    key_bias,
-    weights,
-    grad_pooled,
-    grad_weights,
-    grad_hidden,
-    grad_query,
-    grad_gate,
-    grad_parameters,
+    hidden: tl.tensor,
+    offsets: tl.tensor,
+    ages: tl.tensor,
+    query: tl.tensor,
+    gate: tl.tensor,
+    local_weight: tl.tensor,
+    time_weight: tl.tensor,
+    time_bias: tl.tensor,
+    key_weight: tl.tensor,
+    key_bias: tl.tensor,
+    weights: tl.tensor,
+    grad_pooled: tl.tensor,
+    grad_weights: tl.tensor,
+    grad_hidden: tl.tensor,
+    grad_query: tl.tensor,
+    grad_gate: tl.tensor,
+    grad_parameters: tl.tensor,
     rows: tl.int64,
     sequences: tl.int64,
     E: tl.constexpr,
@@ -157,7 +174,7 @@ def backward_kernel(
     PADDED_E: tl.constexpr,
     PADDED_F: tl.constexpr,
     PADDED_S: tl.constexpr,
-):
+) -> None:
     """Each program's row of ``grad_parameters`` holds its sums for the five parameters in turn."""
     w_local = load_vector(local_weight, E, PADDED_E)
     w_time, b_time = load_vector(time_weight, F, PADDED_F), load_vector(time_bias, F, PADDED_F)

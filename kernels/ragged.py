@@ -35,7 +35,9 @@ def tile_count(rows: int, sequences: int, block: int) -> int:
 
 
 @triton.jit
-def find_sequence(offsets, sequence, rows):
+def find_sequence(
+    offsets: tl.tensor, sequence: tl.tensor, rows: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
     """A sequence's first row and its length."""
     start = tl.minimum(tl.maximum(tl.load(offsets + sequence), 0), rows)
     stop = tl.minimum(tl.maximum(tl.load(offsets + sequence + 1), start), rows)
@@ -43,7 +45,9 @@ def find_sequence(offsets, sequence, rows):
 
 
 @triton.jit
-def find_tile(offsets, tile, rows, sequences, BLOCK: tl.constexpr):
+def find_tile(
+    offsets: tl.tensor, tile: tl.tensor, rows: tl.tensor, sequences: tl.tensor, BLOCK: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The first row and length of the sequence that owns a tile, and the tile's first step.
 
     Sequence b owns the tiles from ``offsets[b] // BLOCK + b`` on. The grid therefore follows from
@@ -60,34 +64,52 @@ def find_tile(offsets, tile, rows, sequences, BLOCK: tl.constexpr):
 
 
 @triton.jit
-def load_vector(pointer, count, BLOCK: tl.constexpr, STRIDE: tl.constexpr = 1):
+def load_vector(
+    pointer: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, STRIDE: tl.constexpr = 1
+) -> tl.tensor:
     """``count`` numbers, then zeros: [BLOCK]."""
     index = tl.arange(0, BLOCK)
     return tl.load(pointer + index * STRIDE, index < count, other=0.0)
 
 
 @triton.jit
-def store_vector(pointer, count, values, STRIDE: tl.constexpr = 1):
+def store_vector(
+    pointer: tl.tensor, count: tl.tensor, values: tl.tensor, STRIDE: tl.constexpr = 1
+) -> None:
     index = tl.arange(0, values.shape[0])
     tl.store(pointer + index * STRIDE, values.to(pointer.dtype.element_ty), index < count)
 
 
 @triton.jit
-def _cells(pointer, count, width, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _cells(
+    pointer: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
     return pointer + (row * STRIDE + column), (row < count) & (column < width)
 
 
 @triton.jit
 def load_block(
-    pointer, count, width, STRIDE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
-):
+    pointer: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    STRIDE: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
     """``count`` rows of ``width`` numbers, padded with zeros: [ROWS, COLUMNS]."""
     cells, inside = _cells(pointer, count, width, STRIDE, ROWS, COLUMNS)
     return tl.load(cells, inside, other=0.0)
 
 
 @triton.jit
-def store_block(pointer, count, width, STRIDE: tl.constexpr, values):
+def store_block(
+    pointer: tl.tensor, count: tl.tensor, width: tl.tensor, STRIDE: tl.constexpr, values: tl.tensor
+) -> None:
     cells, inside = _cells(pointer, count, width, STRIDE, values.shape[0], values.shape[1])
     tl.store(cells, values.to(pointer.dtype.element_ty), inside)

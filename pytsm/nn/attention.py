@@ -195,8 +195,8 @@ class TimeAwareAttention(nn.Module):
             return time_aware_pooling(hidden, offsets, ages, query, gate, local, *keys)
         # A gate that is shut to the global attention, and the smallest keys there are.
         query, zero = ages.new_zeros(summaries.shape[0], 1), ages.new_zeros(1)
-        gate, keys = torch.cat([query, query - torch.inf], 1), (zero, zero, zero[None], zero)
-        pooled, weights = time_aware_pooling(hidden, offsets, ages, query, gate, local, *keys)
+        gate, blank = torch.cat([query, query - torch.inf], 1), (zero, zero, zero[None], zero)
+        pooled, weights = time_aware_pooling(hidden, offsets, ages, query, gate, local, *blank)
         return pooled, weights * (torch.arange(3, device=ages.device) != 1)
 
     def _check(self, visits: Tensor, steps: Steps) -> None:

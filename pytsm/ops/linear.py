@@ -12,6 +12,7 @@ from pytsm.ops.fused import Buffers, FusedOp
 
 # Below these sizes, calling the kernel and packing the weight cost more than they save.
 _MIN_ROWS, _MIN_PRODUCTS = 4, 2_000_000
+_MIN_OUTPUTS = 16  # the kernel's vectors span outputs
 _VECTORIZED = ("avx2", "avx512")
 
 
@@ -25,6 +26,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[1] or not weight.numel():
+        return False
+    if weight.shape[0] < _MIN_OUTPUTS:
         return False
     if not torch.compiler.is_compiling():  # a compiled graph must serve every number of rows
         rows = x.numel() // weight.shape[1]

@@ -143,8 +143,8 @@ class _Pooling(FusedOp):
         joined = buffers["grad_parameters"] = buffers["ages"].new_zeros(sum(sizes))
         _run("backward", buffers, backend)
         # Copied apart, because a registered op's results must not share memory.
-        for name, part in zip(_PARAMETERS, torch.split_with_sizes_copy(joined, sizes), strict=True):
-            gradients[name] = part.view_as(buffers[name])
+        for name, part in zip(_PARAMETERS, joined.split(sizes), strict=True):
+            gradients[name] = part.view_as(buffers[name]).clone()
         return gradients
 
 
