@@ -65,7 +65,6 @@ def test_training_step(benchmark, report, case):
     batch, steps, size, dtype = case
     layer, arguments, kind = problem(batch, steps, size)
     gru, padded = dense(torch.nn.GRU, arguments[0], size)
-    gru.to(DEVICE)
     both = torch.randn(*arguments[0].shape[:2], gru.input_size, device=DEVICE)
     packed = torch.nn.utils.rnn.pack_padded_sequence(both, arguments[2].cpu(), True, False)
 

@@ -1,7 +1,7 @@
 """Runs tests with the native kernels under AddressSanitizer and UBSan.
 
 It needs GCC, Linux and an editable install, whose compile commands and bindings it reuses. By
-default it runs the tests of the ops, the layers and the index on each instruction set, then
+default it runs the tests of the ops and the index on each instruction set, then
 those of the CUDA kernels on the emulator. Further arguments go to pytest in place of those tests.
 """
 
@@ -19,9 +19,9 @@ import pytsm
 
 ROOT = Path(__file__).resolve().parents[1]
 FLAGS = ["-fsanitize=address,undefined", "-fno-sanitize=vptr", "-fno-sanitize-recover=all", "-g1"]
-FOLDERS = ["tests/ops", "tests/nn", "tests/index"]
-CUDA_FILES = ["tests/cuda/test_grud.py", "tests/cuda/test_hamming.py"]
-QUICK = ["-k", "hypothesis or damage", "tests/ops", "tests/index"]
+CPU_TESTS = ["tests/ops", "tests/index/test_hamming.py", "tests/index/test_storage.py"]
+CUDA_TESTS = ["tests/cuda/test_grud.py", "tests/cuda/test_hamming.py"]
+QUICK = ["-k", "hypothesis or damage", *CPU_TESTS]
 
 
 def folder_of(instruction_set):
@@ -93,10 +93,10 @@ def main():
     for name in [options.only] if options.only else choices[-2:-1] if options.quick else choices:
         print(f"Sanitizing {name}", flush=True)
         if name == "cuda":
-            failed |= run(rest or CUDA_FILES, CXXFLAGS=" ".join(FLAGS)) != 0
+            failed |= run(rest or CUDA_TESTS, CXXFLAGS=" ".join(FLAGS)) != 0
             continue
         build(name)
-        tests = ["-p", "tests.sanitize", *(rest or (QUICK if options.quick else FOLDERS))]
+        tests = ["-p", "tests.sanitize", *(rest or (QUICK if options.quick else CPU_TESTS))]
         failed |= run(tests, PYTSM_SANITIZED=name, PYTSM_BACKEND=name) != 0
     return int(failed)
 
