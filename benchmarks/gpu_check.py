@@ -149,7 +149,7 @@ def benchmark(check):
     if check.dry_run:
         command += ["-p", "benchmarks.gpu", *files]
         return check.run("benchmarks", command, 60, {"PYTSM_GPU_DRY_RUN": "1"})
-    for done, file in enumerate(files):
+    for done, file in enumerate(reversed(files)):  # attention last: it gets what the rest leave
         # Up to one and a half fair shares of what is left.
         check.run(file, [*command, file], 1.5 * check.seconds_left() / (len(files) - done + 0.5))
 
