@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/simd.h"
+#include "cpu/workspace.h"
 
 namespace pytsm::least_squares {
 namespace {
@@ -74,8 +75,10 @@ class Solver {
   void forward(int64_t first, const Solution& out) {
     select(first);
     factorise();
-    for_each_factor_entry(
-        [&](Floats& entry, int64_t at) { simd::store_first(out.factors + at, entry, count_); });
+    if (out.factors) {
+      for_each_factor_entry(
+          [&](Floats& entry, int64_t at) { simd::store_first(out.factors + at, entry, count_); });
+    }
     regress();
     combine(coefficients_, per_unit_);
     scatter(coefficients_, out.coefficients);
@@ -276,7 +279,8 @@ class Solver {
   int64_t first_ = 0, count_ = 0;
 };
 
-// Made before the threads start, since an exception cannot leave a parallel region.
+// Made before the threads start, since an exception cannot leave a parallel region. Each takes
+// fixed cells, so that the gradients' sums repeat to the bit.
 std::vector<Solver> make_solvers(const Problem& problem, int threads) {
   const int64_t vectors = (problem.cells + kLanes - 1) / kLanes;
   std::vector<Solver> solvers;
@@ -292,6 +296,7 @@ void forward(const Problem& problem, const Solution& solution, int threads) {
   auto solvers = make_solvers(problem, threads);
 #pragma omp parallel for schedule(static) num_threads(solvers.size() > 1 ? threads : 1)
   for (size_t part = 0; part < solvers.size(); ++part) {
+    [[maybe_unused]] const FlushDenormals flush;
     for (int64_t first = part * kLanes; first < problem.cells; first += solvers.size() * kLanes) {
       solvers[part].forward(first, solution);
     }
@@ -307,6 +312,7 @@ void backward(const Problem& problem, const Gradients& gradients, int threads) {
   {
 #pragma omp for schedule(static)
     for (int64_t part = 0; part < parts; ++part) {
+      [[maybe_unused]] const FlushDenormals flush;
       std::fill_n(sums[part].get(), 2 * entries, Floats{});
       for (int64_t first = part * kLanes; first < problem.cells; first += parts * kLanes) {
         solvers[part].backward(first, gradients, sums[part].get());

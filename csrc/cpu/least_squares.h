@@ -29,7 +29,7 @@ struct Problem {
 struct Solution {
   float* fitted;        // [cells, width]
   float* coefficients;  // [cells, variables]
-  float* factors;       // cells * factor_size(), in an order private to the instruction set
+  float* factors;       // cells * factor_size(), in an order of their own; null without backward
 };
 
 struct Gradients {

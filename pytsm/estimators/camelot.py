@@ -15,9 +15,9 @@ from pytsm.estimators import distributed
 from pytsm.estimators.adam import Group
 from pytsm.estimators.camelot_grid import Grid, GridInputs
 from pytsm.estimators.camelot_maps import Maps, Method
+from pytsm.estimators.camelot_rates import Split, outcome_counts, outcome_rates
 from pytsm.estimators.camelot_start import (
     k_means,
-    outcome_counts,
     physiology,
     starting_clusters,
     trajectories,
@@ -38,7 +38,6 @@ from pytsm.ops.least_squares import MIN_RIDGE
 Ridge = Annotated[float, Rule(f"a number from {MIN_RIDGE}", lambda v: number(v) and v >= MIN_RIDGE)]
 Duration = Annotated[str, Rule("a duration such as '4h'", lambda v: isinstance(v, clock.Duration))]
 
-_PRIOR_MEMBERS = 10  # how many members' worth the predictor counts beside a cluster's own outcomes
 
 
 class CAMELOTClassifier(Classifier):
@@ -125,14 +124,14 @@ class CAMELOTClassifier(Classifier):
         split = self._splits(panel.groups, targets, rng)[0]
         self.history_: list[History] = []
         self._fit_stages(self._start(), inputs, targets, split, rng)
-        self._describe_clusters(inputs, targets.cpu().numpy())
+        self._describe_clusters(inputs, targets.cpu().numpy(), split)
 
     def _fit_stages(
         self,
         network: CAMELOT,
         inputs: GridInputs,
         targets: Tensor,
-        split: tuple[np.ndarray, np.ndarray],
+        split: Split,
         rng: np.random.Generator,
     ) -> None:
         training, validation = split
@@ -179,7 +178,7 @@ class CAMELOTClassifier(Classifier):
 
         network.predictor.bias.data.copy_(prior.log())
         stage("Outcome", network, risk_loss)
-        start = self._starting_clusters(inputs, targets, prior, split, rng)
+        start = self._starting_clusters(inputs, targets, split, rng)
         # An embedding that was trained on the outcome alone has yet to learn the physiology.
         stage("Clusters", network if self.start == "physiology" else network.identifier, start_loss)
         members = functional.one_hot(start, self.n_clusters).float()
@@ -192,15 +191,14 @@ class CAMELOTClassifier(Classifier):
         self,
         inputs: GridInputs,
         targets: Tensor,
-        prior: Tensor,
-        split: tuple[np.ndarray, np.ndarray],
+        split: Split,
         rng: np.random.Generator,
     ) -> Tensor:
         embeddings = self._embeddings(inputs)
         if self.start == "embedding":
             clusters = k_means(embeddings.cpu().numpy(), self.n_clusters, rng)
         else:
-            risks = (self.network_.predictor(embeddings) - prior.log()).softmax(1)
+            risks = self.network_.predictor(embeddings).softmax(1)
             clusters = starting_clusters(
                 risks.cpu().double().numpy(),
                 physiology(inputs, rng),
@@ -213,13 +211,13 @@ class CAMELOTClassifier(Classifier):
         return torch.from_numpy(distributed.gathered(clusters)[0]).to(targets)
 
     @torch.no_grad()
-    def _describe_clusters(self, inputs: GridInputs, y: np.ndarray) -> None:
+    def _describe_clusters(self, inputs: GridInputs, y: np.ndarray, split: Split) -> None:
         """Counts each cluster's outcomes, and numbers the clusters by risk, empty ones last."""
         network = self.network_
         predicted = network.cluster_outcomes().cpu().double().softmax(1).numpy()
-        counts = outcome_counts(self._clusters(inputs), y, predicted.shape)
-        sizes = counts.sum(1)
-        rates = (counts + _PRIOR_MEMBERS * predicted) / (sizes[:, None] + _PRIOR_MEMBERS)
+        clusters = self._clusters(inputs)
+        counts = outcome_counts(clusters, y, predicted.shape)
+        sizes, rates = counts.sum(1), outcome_rates(clusters, y, predicted, split)
         order = np.lexsort([rates @ np.arange(len(self.classes_)), sizes == 0])
         for parameter in (network.clusters, *network.identifier[-1].parameters()):
             parameter.copy_(parameter[order])

@@ -15,6 +15,7 @@ from sklearn.mixture import GaussianMixture
 from torch import Tensor
 
 from pytsm.estimators.camelot_grid import GridInputs
+from pytsm.estimators.camelot_rates import Split, held_out_loss, outcome_counts
 from pytsm.estimators.inputs import Batch
 from pytsm.nn.camelot import fill_forward
 
@@ -46,26 +47,22 @@ def k_means(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndar
         return KMeans(count, n_init=3, random_state=rng.integers(2**31)).fit_predict(points)
 
 
-def outcome_counts(clusters: np.ndarray, y: np.ndarray, shape: tuple[int, int]) -> np.ndarray:
-    """[clusters, classes]: how many members each cluster has of each class."""
-    return np.bincount(clusters * shape[1] + y, minlength=shape[0] * shape[1]).reshape(shape)
-
-
 def starting_clusters(
     risks: np.ndarray,
     physiology: np.ndarray,
     y: np.ndarray,
-    split: tuple[np.ndarray, np.ndarray],
+    split: Split,
     count: int,
     tolerance: float,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Each row's cluster, from its class-balanced probabilities [N,C] and its physiology [N,P].
+    """Each row's cluster, from its predicted probabilities [N,C] and its physiology [N,P].
 
     ``tolerance`` is the share of the variance of ``risks`` that the compromise may leave
     unexplained beyond what plain bands of risk do.
     """
-    risks, physiology = _unit_variance(risks), _unit_variance(physiology)
+    # On the scale of square roots, rare and common outcomes are told apart about equally well.
+    risks, physiology = _unit_variance(np.sqrt(risks)), _unit_variance(physiology)
     training, validation = split[0], split[1] if len(split[1]) else split[0]
     prior = np.bincount(y) / len(y)
 
@@ -78,8 +75,7 @@ def starting_clusters(
 
     def validation_loss(clusters: np.ndarray) -> float:
         counts = outcome_counts(clusters[training], y[training], (count, len(prior))) + 2 * prior
-        rates = counts / counts.sum(1, keepdims=True)
-        return -np.log(rates[clusters[validation], y[validation]]).mean()
+        return held_out_loss(counts, clusters[validation], y[validation])
 
     bands = k_means(risks, count, rng)
     limit = unexplained(bands) + tolerance

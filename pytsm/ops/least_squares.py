@@ -1,11 +1,13 @@
 """CAMELOT's least-squares attention: each state as a ridge regression on its step's variables."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from pytsm.ops import backends
+from pytsm.ops.fused import Buffers, FusedOp
 
 MIN_RIDGE = 1e-4  # below this, float32 rounding can outweigh the ridge
 
@@ -27,12 +29,9 @@ def least_squares_attention(
     result = torch.promote_types(states.dtype, weight.dtype)
     working = torch.promote_types(result, torch.float32)
     inputs = [tensor.to(working) for tensor in (states, x, weight, bias)]
-    penalty = ridge * weight.shape[1]
     backend = backends.choose(states.device.type, gpu="reference")
-    if backend == "reference" or working != torch.float32:
-        fitted, coefficients = reference(inputs[0], inputs[1], inputs[2], inputs[3], penalty)
-    else:
-        fitted, coefficients, _ = torch.ops.pytsm.least_squares(*inputs, penalty, backend)
+    backend = backend if working == torch.float32 else "reference"
+    fitted, coefficients = _op(*inputs, float(ridge) * weight.shape[1], backend=backend)
     return fitted.to(result), coefficients.to(result)
 
 
@@ -40,10 +39,6 @@ def reference(
     states: Tensor, x: Tensor, weight: Tensor, bias: Tensor, penalty: float
 ) -> tuple[Tensor, Tensor]:
     """The op in plain torch, with ``penalty = ridge * width``."""
-    if states.device.type != "meta" and torch.is_autocast_enabled(states.device.type):
-        with torch.autocast(states.device.type, enabled=False):
-            return reference(states, x, weight, bias, penalty)
-
     missing = x.isnan()[..., None]
     basis = torch.tanh(torch.addcmul(bias, x[..., None].masked_fill(missing, 0), weight))
     basis = basis.masked_fill(missing, 0)  # [..., variables, width]
@@ -85,80 +80,39 @@ def _check(states: Tensor, x: Tensor, weight: Tensor, bias: Tensor, ridge: float
         raise ValueError(f"ridge must be at least {MIN_RIDGE}, not {ridge}")
 
 
-_INPUTS = ("states", "x", "weight", "bias")
-_library = torch.library.Library("pytsm", "FRAGMENT")
-_library.define(
-    "least_squares(Tensor states, Tensor x, Tensor weight, Tensor bias, float penalty, str backend)"
-    " -> (Tensor, Tensor, Tensor)"
-)
-_library.define(
-    "least_squares_backward(Tensor grad_fitted, Tensor grad_coefficients, Tensor factors,"
-    " Tensor states, Tensor x, Tensor weight, Tensor bias, float penalty, str backend)"
-    " -> (Tensor, Tensor, Tensor, Tensor)"
-)
+class _LeastSquares(FusedOp):
+    name = "least_squares"
+    arguments = "Tensor states, Tensor x, Tensor weight, Tensor bias, float penalty"
+    results = ("fitted", "coefficients")
+    extras = kept = ("factors",)  # the Cholesky factors' triangles
+    differentiable = ("states", "x", "weight", "bias")
+    saves_on_demand = True
+
+    def reference(self, *arguments: Any) -> tuple[Tensor, ...]:
+        return reference(*arguments)
+
+    def allocate(self, buffers: Buffers) -> tuple[Tensor, ...]:
+        states, x = buffers["states"], buffers["x"]
+        order = torch.sym_min(*buffers["weight"].shape) if buffers["save"] else 0
+        factors = x.new_empty((*x.shape[:-1], order * (order + 1) // 2))
+        return states.new_empty(states.shape), x.new_empty(x.shape), factors
+
+    def forward(self, buffers: Buffers, backend: str) -> None:
+        if not buffers["save"]:
+            buffers = buffers | {"factors": None}
+        backends.module(backend).least_squares_forward(buffers, *_sizes(buffers))
+
+    def backward(self, buffers: Buffers, wanted: Sequence[str], backend: str) -> Buffers:
+        gradients = {name: torch.empty_like(buffers[name]) for name in self.differentiable}
+        buffers |= {f"grad_{name}": gradient for name, gradient in gradients.items()}
+        backends.module(backend).least_squares_backward(buffers, *_sizes(buffers))
+        return gradients
 
 
-def _launch(kernel: str, backend: str, penalty: float, buffers: dict[str, Tensor]) -> None:
+def _sizes(buffers: Buffers) -> tuple[int, int, int, float, int]:
     variables, width = buffers["weight"].shape
     cells = buffers["x"].numel() // variables
-    buffers = {name: tensor.contiguous() for name, tensor in buffers.items()}
-    run = getattr(backends.module(backend), kernel)
-    run(buffers, cells, variables, width, penalty, torch.get_num_threads())
+    return cells, variables, width, buffers["penalty"], torch.get_num_threads()
 
 
-def _empty_solution(states: Tensor, x: Tensor, weight: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    order = torch.sym_min(*weight.shape)
-    factors = x.new_empty((*x.shape[:-1], order * (order + 1) // 2))
-    return states.new_empty(states.shape), x.new_empty(x.shape), factors
-
-
-def _empty_gradients(*arguments: Any) -> tuple[Tensor, ...]:
-    return tuple(tensor.new_empty(tensor.shape) for tensor in arguments[3:7])
-
-
-def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    *inputs, penalty, backend = arguments
-    outputs = _empty_solution(*inputs)
-    names = (*_INPUTS, "fitted", "coefficients", "factors")
-    buffers = dict(zip(names, (*inputs, *outputs), strict=True))
-    _launch("least_squares_forward", backend, penalty, buffers)
-    return outputs
-
-
-def _backward(*arguments: Any) -> tuple[Tensor, ...]:
-    *inputs, penalty, backend = arguments
-    outputs = _empty_gradients(*inputs)
-    names = ("grad_fitted", "grad_coefficients", "factors", *_INPUTS)
-    names += tuple(f"grad_{name}" for name in _INPUTS)
-    buffers = dict(zip(names, (*inputs, *outputs), strict=True))
-    _launch("least_squares_backward", backend, penalty, buffers)
-    return outputs
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, ctx.penalty, ctx.backend = inputs
-    ctx.save_for_backward(output[2], *tensors)
-    ctx.mark_non_differentiable(output[2])
-    ctx.set_materialize_grads(False)  # or a zero gradient as large as the factors is made
-
-
-def _differentiate(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    factors, *inputs = ctx.saved_tensors
-    upstream = tuple(
-        torch.zeros_like(like) if grad is None else grad
-        for grad, like in zip(grads[:2], inputs[:2], strict=True)
-    )
-    if torch.is_grad_enabled():  # create_graph: the gradient must be differentiable in turn
-        pull_back = torch.func.vjp(lambda *tensors: reference(*tensors, ctx.penalty), *inputs)[1]
-        return *pull_back(upstream), None, None
-    backward = torch.ops.pytsm.least_squares_backward
-    return *backward(*upstream, factors, *inputs, ctx.penalty, ctx.backend), None, None
-
-
-_library.impl("least_squares", _forward, "CPU")
-_library.impl("least_squares_backward", _backward, "CPU")
-torch.library.register_fake("pytsm::least_squares", _empty_solution, lib=_library)
-torch.library.register_fake("pytsm::least_squares_backward", _empty_gradients, lib=_library)
-torch.library.register_autograd(
-    "pytsm::least_squares", _differentiate, setup_context=_save, lib=_library
-)
+_op = _LeastSquares()

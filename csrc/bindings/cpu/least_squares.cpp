@@ -26,7 +26,7 @@ void run_forward(const py::dict& named, int64_t cells, int64_t variables, int64_
   const Solution solution{
       .fitted = buffers.required<float>("fitted", cells * width),
       .coefficients = buffers.required<float>("coefficients", cells * variables),
-      .factors = buffers.required<float>("factors", cells * problem.factor_size())};
+      .factors = buffers.optional<float>("factors", cells * problem.factor_size())};
   const py::gil_scoped_release release;
   forward(problem, solution, threads);
 }
