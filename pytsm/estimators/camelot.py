@@ -26,6 +26,7 @@ from pytsm.estimators.classifier import Classifier, labels_for
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, number
 from pytsm.estimators.scaling import Scaling
 from pytsm.estimators.training import History
+from pytsm.metrics.classification import indicators
 from pytsm.metrics.clustering import outcome_scores, separation_scores
 from pytsm.nn.camelot import CAMELOT
 from pytsm.nn.camelot_losses import (
@@ -37,7 +38,6 @@ from pytsm.ops.least_squares import MIN_RIDGE
 
 Ridge = Annotated[float, Rule(f"a number from {MIN_RIDGE}", lambda v: number(v) and v >= MIN_RIDGE)]
 Duration = Annotated[str, Rule("a duration such as '4h'", lambda v: isinstance(v, clock.Duration))]
-
 
 
 class CAMELOTClassifier(Classifier):
@@ -67,11 +67,11 @@ class CAMELOTClassifier(Classifier):
     dropout: Fraction = 0.35
     ridge: Ridge = 0.1
     start: Literal["physiology", "embedding"] = "physiology"
-    risk_tolerance: Fraction = 0.04
+    risk_tolerance: Fraction = 0.03
     outcome_weight: NonNegative = 1.0
     balance_weight: NonNegative = 0.01
     separation_weight: NonNegative = 0.001
-    anchor_weight: NonNegative = 0.1
+    anchor_weight: NonNegative = 0.3
     learning_rate: Positive = 8e-3
     weight_decay: NonNegative = 0.2
     patience: Count | None = 4
@@ -111,7 +111,7 @@ class CAMELOTClassifier(Classifier):
     def _clusters(self, inputs: GridInputs) -> np.ndarray:
         return self._cluster_logits(inputs).argmax(1).numpy()
 
-    def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
+    def _fit(self, X: Any, y: Any, rng: np.random.Generator, groups: Any = None) -> None:
         panel = as_panel(X)
         self.scaling_: Scaling = Scaling.fit(panel)
         self.grid_: Grid = Grid.fit(panel, self.step, self.n_steps)
@@ -121,7 +121,7 @@ class CAMELOTClassifier(Classifier):
         if len(panel) < self.n_clusters:
             raise ValueError(f"n_clusters={self.n_clusters} is more than X's {len(panel)} series")
         inputs = self._inputs(panel)
-        split = self._splits(panel.groups, targets, rng)[0]
+        split = self._splits(self._groups(X, panel, groups), targets, rng)[0]
         self.history_: list[History] = []
         self._fit_stages(self._start(), inputs, targets, split, rng)
         self._describe_clusters(inputs, targets.cpu().numpy(), split)
@@ -198,7 +198,7 @@ class CAMELOTClassifier(Classifier):
         if self.start == "embedding":
             clusters = k_means(embeddings.cpu().numpy(), self.n_clusters, rng)
         else:
-            risks = self.network_.predictor(embeddings).softmax(1)
+            risks = (self.network_.predictor(embeddings) - targets.bincount().log()).softmax(1)
             clusters = starting_clusters(
                 risks.cpu().double().numpy(),
                 physiology(inputs, rng),
@@ -279,11 +279,8 @@ class CAMELOTClassifier(Classifier):
 
         Separation is that of the scaled series on the grid, so other methods can be compared.
         """
-        inputs, labels = self._inputs(X), labels_for(X, y)
-        places = pd.Index(self.classes_).get_indexer(labels)
-        if np.any(places < 0):
-            unknown = names.preview(pd.unique(labels[places < 0]))
-            raise ValueError(f"y has the classes {unknown}, which the model was not fitted on")
+        inputs = self._inputs(X)
+        places = indicators(labels_for(X, y), self.classes_).argmax(1)
         clusters, counts = self._clusters(inputs), self.cluster_counts_.sum(0)
         series = inputs.map(lambda batch: trajectories(inputs, batch).cpu()).numpy()
         return {

@@ -67,10 +67,10 @@ class Grid:
             raise ValueError(
                 f"the series {names.preview(panel.ids[late])} last up to {longest}, and the "
                 f"model's grid ends at {horizon} ({self.length} steps of {step}). Crop them with "
-                "panel.last or cut them with panel.windows, or fit with a larger step or n_steps."
+                "panel.until or cut them with panel.windows, or fit with a larger step or n_steps."
             )
         binned = panel.bin(self.step, keep_empty=True)
-        static = inputs.static[:, : len(panel.static_names)]
+        static = np.where(np.isnan(panel.static), np.nan, inputs.static[:, : panel.static.shape[1]])
         return GridInputs(binned, static, self.step, inputs.device, self.length)
 
 

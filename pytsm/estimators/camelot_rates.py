@@ -23,8 +23,8 @@ def outcome_rates(
 ) -> np.ndarray:
     """[clusters, classes]: the members' rates, which lean on ``predicted`` where they are few.
 
-    Training sorts its own rows too well, so the rates are blended with the cohort's by as much as
-    suits the validation rows.
+    Training sorts its own rows too well, so the rates are blended with the cohort's by the least
+    amount that suits the validation rows to within chance.
     """
     training, validation = split
     prior = np.bincount(y) / len(y)
@@ -34,7 +34,8 @@ def outcome_rates(
         counts = counts + _PREDICTOR_MEMBERS * predicted
         return (1 - blend) * counts / counts.sum(1, keepdims=True) + blend * prior
 
-    def loss(blend: float) -> float:
-        return held_out_loss(rates(training, blend), clusters[validation], y[validation])
-
-    return rates(slice(None), min(_BLENDS, key=loss) if len(validation) else 0.0)
+    if not len(validation):
+        return rates(slice(None), 0.0)
+    held_out = clusters[validation], y[validation]
+    losses = np.array([held_out_loss(rates(training, blend), *held_out) for blend in _BLENDS])
+    return rates(slice(None), _BLENDS[np.argmax(losses <= losses.min() + 1 / len(validation))])

@@ -2,7 +2,7 @@
 
 Clusters of a supervised embedding are bands of risk, and clusters of the raw series know little of
 the outcome. The start is a compromise between the two, unless the series hold natural groups that
-tell the outcome at least as well.
+tell the outcome about as well.
 """
 
 import warnings
@@ -21,8 +21,9 @@ from pytsm.nn.camelot import fill_forward
 
 _COMPONENTS = 40
 _SAMPLE_ROWS, _SAMPLE_CELLS = 4096, 1 << 25  # what the principal components are found from
-_PHYSIOLOGY_WEIGHTS = 2.0 ** -np.arange(-1, 4.5, 0.5)  # beside the outcome's 1, heaviest first
-_MIXTURE_STARTS = 4
+_PHYSIOLOGY_WEIGHTS = 2.0 ** -np.arange(-1, 5.5, 0.5)  # beside the outcome's 1, heaviest first
+_MIXTURE_STARTS = 6
+_CHANCE = 4.0  # the validation log-likelihood by which natural groups may trail, in nats
 
 
 def trajectories(inputs: GridInputs, batch: Batch) -> Tensor:
@@ -56,12 +57,12 @@ def starting_clusters(
     tolerance: float,
     rng: np.random.Generator,
 ) -> np.ndarray:
-    """Each row's cluster, from its predicted probabilities [N,C] and its physiology [N,P].
+    """Each row's cluster, from its class-balanced probabilities [N,C] and its physiology [N,P].
 
     ``tolerance`` is the share of the variance of ``risks`` that the compromise may leave
     unexplained beyond what plain bands of risk do.
     """
-    # On the scale of square roots, rare and common outcomes are told apart about equally well.
+    # A probability's square root is about equally uncertain whether it is small or large.
     risks, physiology = _unit_variance(np.sqrt(risks)), _unit_variance(physiology)
     training, validation = split[0], split[1] if len(split[1]) else split[0]
     prior = np.bincount(y) / len(y)
@@ -85,22 +86,23 @@ def starting_clusters(
     )
     compromise = next((c for c in mixed if unexplained(c) <= limit and large_enough(c)), bands)
     natural = filter(large_enough, _natural_groups(physiology, compromise, count, rng))
-    return min([*natural, compromise], key=validation_loss)
+    worst = validation_loss(compromise) + _CHANCE / len(validation)
+    return next((groups for groups in natural if validation_loss(groups) <= worst), compromise)
 
 
 def _natural_groups(
     points: np.ndarray, hint: np.ndarray, count: int, rng: np.random.Generator
 ) -> list[np.ndarray]:
-    """The likeliest mixture of Gaussians found, and the one that ``hint`` leads to.
+    """The best mixture of Gaussians from fresh starts and that from ``hint``, likelier first.
 
     They share one covariance, so that what varies within every group does not decide the groups.
     """
 
-    def mixture(**start: object) -> np.ndarray:
+    def mixture(**start: object) -> GaussianMixture:
         seed = rng.integers(2**31)
         model = GaussianMixture(count, covariance_type="tied", random_state=seed, **start)
         with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            return model.set_params(max_iter=30, reg_covar=1e-5).fit_predict(points)
+            return model.set_params(max_iter=30, reg_covar=1e-5).fit(points)
 
     found = [mixture(n_init=_MIXTURE_STARTS)]
     sizes = np.bincount(hint, minlength=count)
@@ -110,7 +112,7 @@ def _natural_groups(
         precision = np.linalg.inv(within.T @ within / len(hint) + 1e-5 * np.eye(points.shape[1]))
         start = {"weights_init": sizes / len(hint), "precisions_init": precision}
         found.append(mixture(means_init=means, **start))
-    return found
+    return [model.predict(points) for model in sorted(found, key=lambda m: -m.lower_bound_)]
 
 
 def _unit_variance(points: np.ndarray) -> np.ndarray:

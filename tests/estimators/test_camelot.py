@@ -1,7 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from sklearn.metrics import adjusted_rand_score
+from sklearn.metrics import adjusted_rand_score, roc_auc_score
 from sklearn.model_selection import cross_val_score
 
 import pytsm
@@ -91,14 +91,12 @@ def test_a_clusters_map_is_its_members_mean(planted, method):
 
 
 def test_scores_are_those_of_the_predictions(planted):
-    from sklearn.metrics import roc_auc_score
-
     model, cohort = planted
     scores = model.cluster_scores(cohort.panel, cohort.outcome[::-1])
     risk = model.predict_proba(cohort.panel)[:, 1]
     assert scores["auroc"] == pytest.approx(roc_auc_score(cohort.outcome, risk))
     assert scores["silhouette"] > 0.05
-    with pytest.raises(ValueError, match="classes 2, which"):
+    with pytest.raises(ValueError, match="classes 2, and"):
         model.cluster_scores(cohort.panel, 2 * cohort.outcome)
 
 
@@ -116,6 +114,7 @@ def test_an_empty_cluster_is_reported():
 def test_datetimes_text_classes_and_static_features():
     panel, y = small_cohort()
     x, hours, lengths, static = panel.batch()
+    static[5, 0] = np.nan
     times = np.datetime64("2020-01-01", "s") + (hours * 3600).astype("m8[s]")
     panel = pytsm.Panel.from_array(x, times, lengths, ["a", "b", "c"], static, None, ["a", "age"])
     model = tiny(step="2h").fit(panel, np.array(["home", "ward", "icu"])[y + (np.arange(40) > 29)])
@@ -124,6 +123,7 @@ def test_datetimes_text_classes_and_static_features():
     assert table["time"].unique()[1] == pd.Timedelta("2h")
     assert table["variable"].unique().tolist() == ["a", "b", "c", "a (static)", "age"]
     np.testing.assert_allclose(table["value"][table["variable"] == "age"], static[5, 1], rtol=1e-4)
+    assert table["value"][table["variable"] == "a (static)"].isna().all()
 
 
 def test_absent_and_constant_variables_empty_rows_and_no_rows():
