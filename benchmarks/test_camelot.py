@@ -24,8 +24,6 @@ VARIANTS = {
     "no_separation": {"separation_weight": 0.0},
     "no_anchor": {"anchor_weight": 0.0},
     "paper": PAPER,
-    "paper_no_balance": PAPER | {"balance_weight": 0.0},
-    "paper_no_separation": PAPER | {"separation_weight": 0.0},
 }
 COHORTS = {
     "three_risks": {},

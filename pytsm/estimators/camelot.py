@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from pytsm.data import as_panel, clock, names
+from pytsm.data import as_panel, names
 from pytsm.estimators import distributed
 from pytsm.estimators.adam import Group
 from pytsm.estimators.camelot_grid import Grid, GridInputs
@@ -23,7 +23,7 @@ from pytsm.estimators.camelot_start import (
     trajectories,
 )
 from pytsm.estimators.classifier import Classifier, labels_for
-from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, number
+from pytsm.estimators.options import Count, Duration, Fraction, NonNegative, Positive, Rule, number
 from pytsm.estimators.scaling import Scaling
 from pytsm.estimators.training import History
 from pytsm.metrics.classification import indicators
@@ -37,7 +37,6 @@ from pytsm.nn.camelot_losses import (
 from pytsm.ops.least_squares import MIN_RIDGE
 
 Ridge = Annotated[float, Rule(f"a number from {MIN_RIDGE}", lambda v: number(v) and v >= MIN_RIDGE)]
-Duration = Annotated[str, Rule("a duration such as '4h'", lambda v: isinstance(v, clock.Duration))]
 
 
 class CAMELOTClassifier(Classifier):
@@ -47,7 +46,8 @@ class CAMELOTClassifier(Classifier):
         n_clusters: Clusters are numbered by rising risk: their mean place in ``classes_``.
         step: The width of the grid's bins, as a number or, for datetimes, a duration.
         n_steps: The grid's length. By default a usual series takes about 12 steps, and the grid
-            holds the longest.
+            holds the longest. If series differ in duration, its last bin then also takes in
+            new series that last up to half as long again.
         encoder, hidden_size, num_layers, dropout, ridge: See ``pytsm.nn.CAMELOT``.
         start: ``"embedding"`` is the paper's k-means on the embeddings, which gives bands of risk.
             ``"physiology"`` also weighs the series themselves.
@@ -74,7 +74,7 @@ class CAMELOTClassifier(Classifier):
     anchor_weight: NonNegative = 0.3
     learning_rate: Positive = 8e-3
     weight_decay: NonNegative = 0.2
-    patience: Count | None = 4
+    patience: Count | Literal["auto"] | None = "auto"
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

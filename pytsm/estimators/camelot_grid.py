@@ -29,6 +29,7 @@ class Grid:
     length: int
     closed: bool  # the last bin also takes the instant at which it ends
     has_datetimes: bool
+    overrun: int = 0  # further bins that are merged into the last, for series that run late
 
     @classmethod
     def fit(cls, panel: Panel, step: Any = None, length: int | None = None) -> Self:
@@ -51,7 +52,10 @@ class Grid:
         needed = max(1, _bins(longest / step, closed))
         if (length or needed) > MAX_STEPS:
             raise ValueError(f"the grid would have over {MAX_STEPS:,} steps; give a longer step")
-        return cls(float(step), int(length or needed), bool(closed), panel.has_datetimes)
+        # Where durations vary, some new series will outlast the longest in training.
+        ragged = np.ptp(spans) > _SLACK * step
+        overrun = math.ceil(needed / 2) if ragged and length is None else 0
+        return cls(float(step), int(length or needed), bool(closed), panel.has_datetimes, overrun)
 
     def times(self, steps: np.ndarray) -> Any:
         """When these bins start, since a row's first time."""
@@ -61,13 +65,14 @@ class Grid:
     def apply(self, inputs: Inputs) -> "GridInputs":
         panel = inputs.data
         spans = _spans(panel.elapsed(), panel.lengths)
-        late = _bins(spans / self.step, self.closed) > self.length
+        late = _bins(spans / self.step, self.closed) > self.length + self.overrun
         if late.any():
-            horizon, step, longest = self.times(np.array([self.length, 1, spans.max() / self.step]))
+            steps = np.array([self.length + self.overrun, spans.max() / self.step])
+            limit, longest = self.times(steps)
             raise ValueError(
                 f"the series {names.preview(panel.ids[late])} last up to {longest}, and the "
-                f"model's grid ends at {horizon} ({self.length} steps of {step}). Crop them with "
-                "panel.until or cut them with panel.windows, or fit with a larger step or n_steps."
+                f"model's grid reaches to {limit}. Crop them with panel.until or cut them with "
+                "panel.windows, or fit with a step and n_steps that hold them."
             )
         binned = panel.bin(self.step, keep_empty=True)
         static = np.where(np.isnan(panel.static), np.nan, inputs.static[:, : panel.static.shape[1]])
@@ -84,8 +89,8 @@ class GridInputs(Inputs):
         batch = super().batch(rows)
         x = batch.x
         if x.shape[1] > self.length:
-            x[:, -2] = x[:, -2:].nanmean(1)
-            x = x[:, :-1]
+            x[:, self.length - 1] = x[:, self.length - 1 :].nanmean(1)
+            x = x[:, : self.length]
         x = torch.cat([x, batch.static[:, None].expand(-1, x.shape[1], -1)], 2)
         return batch._replace(x=x, lengths=batch.lengths.clamp(1, self.length))
 

@@ -19,7 +19,7 @@ from pytsm.estimators.camelot_rates import Split, held_out_loss, outcome_counts
 from pytsm.estimators.inputs import Batch
 from pytsm.nn.camelot import fill_forward
 
-_COMPONENTS = 40
+_COMPONENTS = 80
 _SAMPLE_ROWS, _SAMPLE_CELLS = 4096, 1 << 25  # what the principal components are found from
 _PHYSIOLOGY_WEIGHTS = 2.0 ** -np.arange(-1, 5.5, 0.5)  # beside the outcome's 1, heaviest first
 _MIXTURE_STARTS = 6

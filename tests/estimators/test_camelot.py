@@ -139,9 +139,9 @@ def test_absent_and_constant_variables_empty_rows_and_no_rows():
     assert model.cluster_maps(panel[:0]).empty
 
 
-def test_cross_validation_on_an_array():
+def test_cross_validation_on_ragged_series():
     panel, y = small_cohort()
-    scores = cross_val_score(tiny(), np.asarray(panel), y, cv=2, error_score="raise")
+    scores = cross_val_score(tiny(), panel, y, cv=2, error_score="raise")
     assert len(scores) == 2
 
 

@@ -58,6 +58,14 @@ def test_datetimes_get_a_round_step():
     assert Grid.fit(Panel.from_array(np.zeros((1, 3, 1)), times)).step == 4 * 3600
 
 
+def test_where_durations_vary_the_last_bin_takes_in_a_somewhat_longer_series():
+    grid = Grid.fit(panel_at([0, 1, 8], [0, 5]), 4)
+    batch = on_grid(grid, panel_at([0, 5, 11], [0, 6]))
+    np.testing.assert_array_equal(batch.x[..., 0], [[0, 8], [0, 6]])
+    with pytest.raises(ValueError, match=r"reaches to 12.*panel\.until"):
+        on_grid(grid, panel_at([0, 13]))
+
+
 def test_a_longer_series_is_refused_with_the_remedy():
     grid = Grid.fit(panel_at(np.arange(10)))
     with pytest.raises(ValueError, match=r"series 1 last up to 10.*panel\.windows"):
