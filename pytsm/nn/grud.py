@@ -22,6 +22,11 @@ VARIANTS = {
     "simple_no_gaps": ("weight_mh",),
 }
 
+_Data = tuple[Tensor, Tensor | None, Tensor | None]  # x, times, lengths
+_Start = tuple[
+    Tensor | None, Tensor | None, Tensor | None, Tensor | None
+]  # hidden, last, gap, time
+
 
 class GRUDState(NamedTuple):
     """Where each row stands after its last real step. Directions join on the last axis."""
@@ -169,85 +174,64 @@ class GRUD(nn.Module):
     def _run(
         self, x: Any, times: Any, lengths: Any, state: Any, mask: Any, sequence: bool
     ) -> tuple[Tensor, GRUDState]:
-        x, times, lengths = _padded(x, times, lengths, mask)
+        data = x, _, lengths = _padded(x, times, lengths, mask)
         if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 5):
             raise TypeError("state must be a GRUDState from an earlier call or initial_state()")
         hidden, last, gap, time, lower = (None,) * 5 if state is None else state
         if lower is not None and lower.shape[-1] != (self.num_layers - 1) * self.output_size:
             raise ValueError("state comes from a GRUD with other layers or sizes")
         if self.num_layers == 1 and not self.bidirectional:
-            done = self._cell(
-                self._cells[0][0], x, times, lengths, hidden, last, gap, time, sequence
-            )
+            done = self._cell(self._cells[0][0], data, (hidden, last, gap, time), sequence)
             if lower is None:
                 lower = done.hidden.new_empty(x.shape[0], 0)
             return done.output, GRUDState(*done[1:], lower)
 
-        starts: Sequence[Tensor | None] = [None] * self.num_layers
+        starts: Sequence[Any] = [None] * self.num_layers
         if hidden is not None and lower is not None:
             if hidden.shape != (x.shape[0], self.output_size):
                 raise ValueError(f"state.hidden must have shape {[x.shape[0], self.output_size]}")
             starts = torch.cat([lower, hidden], 1).chunk(self.num_layers, 1)
-        layers: list[Outputs] = []
-        for cells, start in zip(self._cells, starts, strict=True):
-            whole = sequence or len(layers) + 1 < self.num_layers
-            if layers:
-                x, times, last, gap, time = layers[-1].output, None, None, None, None
-            layers.append(self._layer(cells, x, times, lengths, start, last, gap, time, whole))
-        states = torch.cat([layer.hidden for layer in layers], 1)
-        lower = states[:, : -self.output_size]
+        layers = [self._layer(0, data, (starts[0], last, gap, time), sequence)]
+        for layer in range(1, self.num_layers):
+            # NaN from a bad row below would pass for missing values; the state carries it on.
+            start = 0 * layers[-1].hidden.detach()
+            if starts[layer] is not None:
+                start = start + starts[layer]
+            data = layers[-1].output, None, lengths
+            layers.append(self._layer(layer, data, (start, None, None, None), sequence))
+        lower = torch.cat([layer.hidden for layer in layers], 1)[:, : -self.output_size]
         return layers[-1].output, GRUDState(layers[-1].hidden, *layers[0][2:], lower)
 
-    def _layer(
-        self,
-        cells: list[tuple[str | None, ...]],
-        x: Tensor,
-        times: Tensor | None,
-        lengths: Tensor | None,
-        hidden: Tensor | None,
-        last: Tensor | None,
-        gap: Tensor | None,
-        time: Tensor | None,
-        sequence: bool,
-    ) -> Outputs:
+    def _layer(self, layer: int, data: _Data, start: _Start, sequence: bool) -> Outputs:
+        cells, sequence = self._cells[layer], sequence or layer + 1 < self.num_layers
         if not self.bidirectional:
-            return self._cell(cells[0], x, times, lengths, hidden, last, gap, time, sequence)
-        halves = [(None, None) if t is None else t.tensor_split(2, 1) for t in (hidden, last, gap)]
-        first, second = zip(*halves, strict=True)
-        ahead = self._cell(cells[0], x, times, lengths, *first, time, sequence)
+            return self._cell(cells[0], data, start, sequence)
+        x, times, lengths = data
+        hidden, last, gap = [(None, None) if t is None else t.tensor_split(2, 1) for t in start[:3]]
+        ahead = self._cell(cells[0], data, (hidden[0], last[0], gap[0], start[3]), sequence)
         times = None if times is None else -_reversed(times, lengths).to(ahead.time.dtype)
-        back = self._cell(cells[1], _reversed(x, lengths), times, lengths, *second, None, sequence)
+        data = _reversed(x, lengths), times, lengths
+        back = self._cell(cells[1], data, (hidden[1], last[1], gap[1], None), sequence)
         output = torch.cat([ahead.output, _reversed(back.output, lengths)], 2) if sequence else x
         joined = [torch.cat(pair, 1) for pair in zip(ahead[1:4], back[1:4], strict=True)]
-        return Outputs(output, *joined, ahead.time)
+        return Outputs(output, joined[0], joined[1], joined[2], ahead.time)
 
     def _cell(
-        self,
-        names: tuple[str | None, ...],
-        x: Tensor,
-        times: Tensor | None,
-        lengths: Tensor | None,
-        hidden: Tensor | None,
-        last: Tensor | None,
-        gap: Tensor | None,
-        time: Tensor | None,
-        sequence: bool,
+        self, names: tuple[str | None, ...], data: _Data, start: _Start, sequence: bool
     ) -> Outputs:
         # getattr takes a fifth of a streamed step, but is needed for a parametrised weight.
         own = self._parameters
         weights: list[Any] = [n and (own[n] if n in own else getattr(self, n)) for n in names]
-        inputs = Inputs(x, times, lengths, None, hidden, last, gap, time, *weights)
+        inputs = Inputs(*data, None, *start, *weights)
         if self.training and self.dropout:
             paths = 1 + (inputs.weight_mh is not None) + (inputs.weight_dh is not None)
             width = paths * inputs.weight_ih.shape[1] + self.hidden_size
-            kept = torch.rand(x.shape[0], width, device=inputs.bias.device) >= self.dropout
+            kept = torch.rand(inputs.x.shape[0], width, device=inputs.bias.device) >= self.dropout
             inputs = inputs._replace(keep=kept.to(inputs.bias.dtype) / (1 - self.dropout))
         return run_cell(inputs, self.variant == "forward", sequence)
 
 
-def _padded(
-    x: Any, times: Any, lengths: Any, mask: Any
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
+def _padded(x: Any, times: Any, lengths: Any, mask: Any) -> _Data:
     """Brings the forms that the layer accepts to the one that the op takes."""
     if isinstance(x, PackedSequence):
         if lengths is not None:

@@ -65,7 +65,7 @@ class _GRUD(FusedOp):
 
     def allocate(self, buffers: Buffers) -> tuple[Tensor, ...]:
         x, times, save = buffers["x"], buffers["times"], buffers["save"]
-        batch, steps, variables, size = *x.shape, buffers["weight_hh"].shape[1]
+        (batch, steps, variables), size = x.shape, buffers["weight_hh"].shape[1]
         width = 0
         if save and buffers["backend"] == "cuda":
             width = _cuda().saved_width(int(variables), int(size))

@@ -161,6 +161,12 @@ def test_every_parameter_learns_from_the_start(variant):
     assert all(parameter.grad.all() for parameter in layer.parameters())
 
 
+def test_nan_in_a_lower_layer_is_not_taken_for_missing_values():
+    layer = GRUD(3, 8, num_layers=2)
+    torch.nn.init.constant_(layer.bias, NAN)
+    assert layer(*gappy(2, 6, 3))[0].isnan().all()
+
+
 def test_inputs_stay_as_they_were():
     layer, (x, times) = GRUD(3, 8), gappy(2, 6, 3)
     given = (x, times + 100, torch.tensor([2, 6]), layer.final(x, times))
