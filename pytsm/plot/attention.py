@@ -21,7 +21,7 @@ def attention(
 ) -> Figure:
     """The weights of ``model.explain`` over time, for one ``row`` of ``X``.
 
-    The ``top`` heaviest visits are numbered, and listed with their codes.
+    For Visits, the ``top`` heaviest are numbered and listed with their codes.
     """
     visits = model.explain(X[[row]])
     if visits.empty:
@@ -37,12 +37,11 @@ def attention(
         ax.plot(
             times, visits[kind], marker, color=color, fillstyle="none", markersize=4, label=kind
         )
-    for rank, place in enumerate(visits["fused"].nlargest(top).index, 1):
+    for rank, place in enumerate(visits["fused"].nlargest(top * ("codes" in visits)).index, 1):
         point = times[place], visits["fused"][place]
         ax.annotate(str(rank), point, (5, 3), textcoords="offset points", fontweight="bold")
-        if "codes" in visits:
-            codes = textwrap.shorten(visits["codes"][place], 60, placeholder=" ...") or "no codes"
-            ax.plot([], [], " ", label=style.text(textwrap.fill(f"{rank}: {codes}", 24)))
+        codes = textwrap.shorten(visits["codes"][place], 60, placeholder=" ...") or "no codes"
+        ax.plot([], [], " ", label=style.text(textwrap.fill(f"{rank}: {codes}", 24)))
     if times.dtype.kind == "M":
         locator = matplotlib.dates.AutoDateLocator(tz=times.dt.tz)
         ax.xaxis.set_major_locator(locator)
