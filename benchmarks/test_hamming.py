@@ -74,7 +74,7 @@ def test_search(benchmark, report, count, bits, query_count, k, kind):
         assert np.array_equal(ours(name)[0], theirs(level, k < 100)[0])
         for use_heap in (True, False):
             contenders[f"faiss {name} {use_heap}"] = functools.partial(theirs, level, use_heap)
-    times = race(benchmark, contenders, seconds=0.06)
+    times = race(benchmark, contenders, seconds=0.25)
     faiss.SIMDConfig.set_level(levels["auto"])
 
     row = {"codes": count, "bits": bits, "queries": query_count, "k": k, "kind": kind.__name__}
@@ -84,6 +84,9 @@ def test_search(benchmark, report, count, bits, query_count, k, kind):
         row[f"{label}ms"] = 1e3 * times[name] / len(repeats)
         row[f"{label}FAISS ms"] = 1e3 * best / len(repeats)
         row[f"{label}ratio"] = best / times[name]
+    row["ratio to FAISS's default level"] = (
+        min(times[f"faiss auto {h}"] for h in (True, False)) / times["auto"]
+    )
     row["peak MB"] = round(peak_memory(lambda: index.search(queries, k)) / 1e6)
     report("Hamming top-k", **row)
 

@@ -40,6 +40,7 @@ Seen = dict[Path, tuple[str | None, ...]]
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
@@ -61,11 +62,13 @@ def _damaged(folder: Path, problem: str) -> ValueError:
     return ValueError(f"the index in {folder} is damaged ({problem}); restore or rebuild it")
 
 
-def _map(descriptor: int, size: int) -> memoryview:
+def _map(descriptor: int, size: int, searched: bool) -> memoryview:
     """Python's own mmap would hold a descriptor for each file, of which there can be thousands."""
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    if searched and hasattr(mmap, "MADV_HUGEPAGE"):  # small pages halve the speed of a scan
+        _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
     memory = (ctypes.c_char * size).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, size).atexit = False
     return memoryview(memory).toreadonly()
@@ -77,7 +80,8 @@ def _open_array(folder: Path, file: File, dtype: str, shape: tuple[int, ...]) ->
     try:
         if (actual := os.fstat(descriptor).st_size) != size:
             raise ValueError(f"{file.name} has {actual} bytes, not {size}")
-        data = _map(descriptor, size) if size >= _MAP_BYTES else os.read(descriptor, size)
+        searched = ".codes" in file.name or ".starts" in file.name
+        data = _map(descriptor, size, searched) if size >= _MAP_BYTES else os.read(descriptor, size)
     finally:
         os.close(descriptor)
     return np.frombuffer(data, dtype).reshape(shape)
