@@ -89,7 +89,7 @@ class HammingIndex(Searchable):
                 copy = None if target.type == "cpu" else search.DeviceCopy(target)
                 if copy:
                     copy.send(self._contents)
-                self._copy, self._device = copy, copy and target
+                self._copy, self._device = copy, target if copy else None
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -98,7 +98,7 @@ def as_integers(
     if array.ndim != 1 or count not in (None, len(array)):
         wanted = "rows" if count is None else count
         raise ValueError(f"{name} must have shape [{wanted}], not {list(array.shape)}")
-    return np.require(array, np.int64, "CA")
+    return np.require(array, np.int64, ["C", "A"])
 
 
 def checked(batch: Batch, width: int) -> Batch:

@@ -38,6 +38,33 @@ def _native() -> Any:
     return backends.module(backend) if backend in backends.instruction_sets() else None
 
 
+class _IdOrder:
+    """Looks up ids that stand in no order. Sorting them all pays only after many lookups."""
+
+    _SIEVINGS, _SIEVE_SIZE, _CHUNK = 16, 1048573, 1 << 16  # a prime, as ids may share low bits
+
+    def __init__(self) -> None:
+        self._lookups = 0
+        self._sorted: tuple[np.ndarray, np.ndarray] | None = None
+
+    def of(self, ids: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Ascending ids and their rows: those of ``ids`` that are ``wanted``, and others."""
+        if self._sorted:
+            return self._sorted
+        self._lookups += 1
+        if self._lookups > self._SIEVINGS or max(len(wanted), self._CHUNK) > len(ids) // 8:
+            order = np.argsort(ids)
+            self._sorted = ids[order], order
+            return self._sorted
+        sieve, size = np.zeros(self._SIEVE_SIZE, bool), self._SIEVE_SIZE
+        sieve[wanted % size] = True
+        chunks = np.array_split(ids, len(ids) // self._CHUNK)
+        # NumPy divides by a constant several times faster than it takes a remainder.
+        rows = np.flatnonzero(np.concatenate([sieve[own - own // size * size] for own in chunks]))
+        rows = rows[np.argsort(ids[rows])]
+        return ids[rows], rows
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Segment:
     """``arrays`` holds "codes" and, where needed, "ids", the EXTRAS, "live" and the tables' parts.
@@ -52,6 +79,7 @@ class Segment:
     removed: int = 0
     keys: tuple[tuple[int, int], ...] = ()  # of the tables
     files: dict[str, File] = dataclasses.field(default_factory=dict)  # of the arrays ever saved
+    id_order: _IdOrder = dataclasses.field(default_factory=_IdOrder)
 
     @classmethod
     def of(cls, batch: Batch, first_id: int, copy: bool = True) -> Self:
@@ -144,13 +172,6 @@ class Segment:
             rows = np.arange(*rows.indices(len(self)))
         return rows + self.lowest_id
 
-    @functools.cached_property
-    def _by_id(self) -> tuple[np.ndarray, np.ndarray | None]:
-        """The ids in ascending order and, unless they stand so already, their rows."""
-        ids = self.arrays["ids"]
-        order = None if self.ids_ascend else np.argsort(ids)
-        return ids if order is None else ids[order], order
-
     def repeated_id(self) -> int | None:
         if self.ids_ascend:
             return None
@@ -164,9 +185,11 @@ class Segment:
         if "ids" not in self.arrays or not len(wanted):
             rows = wanted - self.lowest_id
         else:
-            ascending, order = self._by_id
-            rows = np.searchsorted(ascending, wanted).clip(max=len(self) - 1)
-            present = ascending[rows] == wanted
+            own = self.arrays["ids"]
+            ascending, order = (own, None) if self.ids_ascend else self.id_order.of(own, wanted)
+            rows = np.searchsorted(ascending, wanted)
+            present = np.flatnonzero(rows < len(ascending))
+            present = present[ascending[rows[present]] == wanted[present]]
             places, rows = places[present], rows[present]
             rows = rows if order is None else order[rows]
         alive = self.is_live(rows)
@@ -174,7 +197,11 @@ class Segment:
 
     def bitmap(self, ids: np.ndarray) -> np.ndarray:
         """Marks the live rows that have one of these ids."""
-        values, first = (self.find(ids)[1], 0) if "ids" in self.arrays else (ids, self.lowest_id)
+        if "ids" in self.arrays:
+            return self._marked(self.find(ids)[1], 0)
+        return self._marked(ids, self.lowest_id)
+
+    def _marked(self, values: np.ndarray, first: int) -> np.ndarray:
         bitmap = np.zeros((len(self) + 7) // 8, np.uint8)
         if native := _native():
             native.hamming_mark({"values": values, "bitmap": bitmap}, len(values), first, len(self))
@@ -190,7 +217,7 @@ class Segment:
         if not len(rows):
             return self
         self.verify(["live"])
-        gone = self.bitmap(ids)
+        gone = self._marked(rows, 0)
         return dataclasses.replace(
             self,
             arrays=self.arrays | {"live": ~gone & self.arrays.get("live", np.uint8(255))},

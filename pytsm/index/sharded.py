@@ -128,7 +128,7 @@ class ShardedIndex(Searchable):
                 self._submit(shard.encode_partition, partition, sent, self._folder, self.bits)
                 for partition in partitions
             ]
-            contents, dicts, written = self._contents, [], set()
+            contents, dicts, written = self._contents, [], set[File]()
             for encoded in self._gather(tasks):
                 shift = 0 if encoded.has_ids else contents.next_id
                 dicts += encoded.notes

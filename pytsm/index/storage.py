@@ -67,7 +67,7 @@ def _map(descriptor: int, size: int, searched: bool) -> memoryview:
     address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
     if address == -1:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    if searched and hasattr(mmap, "MADV_HUGEPAGE"):  # small pages halve the speed of a scan
+    if searched and hasattr(mmap, "MADV_HUGEPAGE"):  # a first scan takes far fewer faults
         _libc.madvise(address, size, mmap.MADV_HUGEPAGE)
     memory = (ctypes.c_char * size).from_address(address)
     weakref.finalize(memory, _libc.munmap, address, size).atexit = False
@@ -105,7 +105,7 @@ def open_segment(folder: Path, bits: int, entry: Description) -> Segment:
     _number(len(keys), 0, MAX_TABLES)
     files = {name: File(*file) for name, file in entry["files"].items()}
 
-    forms = {"codes": ("u1", (count, bits // 8))}
+    forms: dict[str, tuple[str, tuple[int, ...]]] = {"codes": ("u1", (count, bits // 8))}
     forms |= {name: ("<i8", (count,)) for name in ("ids", "times", "groups") if name in files}
     if payload_bytes := _number(entry["payload_bytes"], 0, 2**47):
         forms["payload"] = ("u1", (count, payload_bytes))
@@ -198,7 +198,8 @@ def write_segment(folder: Path, segment: Segment, present: frozenset[File]) -> S
                 stream.flush()
                 os.fsync(stream.fileno())
     bits = 8 * segment.arrays["codes"].shape[1]
-    return open_segment(folder, bits, describe(dataclasses.replace(segment, files=files)))
+    mapped = open_segment(folder, bits, describe(dataclasses.replace(segment, files=files)))
+    return dataclasses.replace(mapped, id_order=segment.id_order)
 
 
 def _listed(folder: Path) -> tuple[str | None, frozenset[File]]:

@@ -173,6 +173,17 @@ def test_default_ids_are_never_reused():
         index.add(uniform(1))
 
 
+def test_unordered_ids_are_found_before_and_after_they_are_sorted():
+    ids = np.random.default_rng(0).permutation(600_000) << 20
+    codes = uniform(len(ids), 1)
+    index = index_of(codes, ids=ids)
+    for row in range(10):
+        assert index.remove([ids[row], ids[row] + 1, ids[0]]) == 1
+        assert np.array_equal(index.get(ids[:-50:-1]).codes, codes[:-50:-1])
+    assert index.remove([5]) == 0
+    assert index_of(codes, ids=ids).remove([5]) == 0
+
+
 def test_many_small_adds_make_few_segments():
     index = HammingIndex(64)
     for code in uniform(1000):
