@@ -145,7 +145,6 @@ def test_time(benchmark, report, request, tmp_path, data):
     calls = {
         "fit": lambda: benchmark.pedantic(model.fit, (panel, y)),
         "predict_proba": lambda: model.predict_proba(panel),
-        "predict_proba, one row": lambda: model.predict_proba(panel[:1]),
         "explain": lambda: model.explain(panel),
         "cluster_maps": lambda: model.cluster_maps(panel),
         "save and load": lambda: (model.save(tmp_path / "model"), pytsm.load(tmp_path / "model")),

@@ -49,8 +49,8 @@ class CAMELOTClassifier(Classifier):
             holds the longest. If series differ in duration, its last bin then also takes in
             new series that last up to half as long again.
         encoder, hidden_size, num_layers, dropout, ridge: See ``pytsm.nn.CAMELOT``.
-        start: ``"embedding"`` is the paper's k-means on the embeddings, which gives bands of risk.
-            ``"physiology"`` also weighs the series themselves.
+        start: ``"embedding"`` is the paper's k-means on the embeddings. ``"physiology"``
+            weighs the predicted risk and the series themselves.
         risk_tolerance: The share of the predicted risk's variance that the start may give up for
             clusters that are more alike in physiology.
         outcome_weight, balance_weight, separation_weight: Of the paper's three losses.

@@ -31,7 +31,7 @@ def outcome_rates(
 
     def rates(rows: np.ndarray | slice, blend: float) -> np.ndarray:
         counts = outcome_counts(clusters[rows], y[rows], predicted.shape)
-        counts = counts + _PREDICTOR_MEMBERS * predicted
+        counts = counts + _PREDICTOR_MEMBERS * predicted + 0.5  # no cluster is ever certain
         return (1 - blend) * counts / counts.sum(1, keepdims=True) + blend * prior
 
     if not len(validation):

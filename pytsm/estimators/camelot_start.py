@@ -1,6 +1,6 @@
 """The clusters from which CAMELOT starts: alike in outcome, and as alike in physiology as can be.
 
-Clusters of a supervised embedding are bands of risk, and clusters of the raw series know little of
+Bands of predicted risk know little of physiology, and clusters of the raw series little of
 the outcome. The start is a compromise between the two, unless the series hold natural groups that
 tell the outcome about as well.
 """

@@ -22,3 +22,8 @@ def test_clusters_that_memorised_their_training_rows_are_not_believed():
     memorised = np.concatenate([y[:3000], CLUSTERS[3000:]])
     rates = outcome_rates(memorised, y, EVEN, SPLIT)
     np.testing.assert_allclose(rates[:2, 1], [0.1, 0.9], atol=0.03)
+
+
+def test_a_cluster_without_events_is_not_called_free_of_risk():
+    certain = np.array([[1.0, 0.0], [0.0, 1.0]])
+    assert outcome_rates(CLUSTERS, CLUSTERS, certain, SPLIT)[0, 1] > 1e-4
