@@ -121,7 +121,9 @@ def test_autocast_solves_in_float32(backend):
 
 def test_opcheck():
     inputs = [tensor.requires_grad_() for tensor in make_inputs((2, 9), 3, 5)]
-    torch.library.opcheck(torch.ops.pytsm.least_squares, (*inputs, 0.1, True, backends.choose("cpu")))
+    torch.library.opcheck(
+        torch.ops.pytsm.least_squares, (*inputs, 0.1, True, backends.choose("cpu"))
+    )
 
 
 def test_meta_device():
