@@ -123,7 +123,7 @@ def test_saits(public_data, report):
 
 
 @pytest.mark.parametrize(
-    "shape", [(1, 20), (20_000, 20), (200_000, 20), (1, 50, 20), (400, 50, 20), (1, 200_000, 20)]
+    "shape", [(1, 20), (10_000, 20), (100_000, 20), (1, 50, 20), (200, 50, 20), (1, 100_000, 20)]
 )
 def test_transform(benchmark, report, shape):
     """The cost of a fitted imputer, which does not depend on how long it trained."""

@@ -33,7 +33,6 @@ Names = Annotated[
     tuple[str, ...],
     Rule("a list of column names or positions", lambda v: np.ndim(v) == 1 or isinstance(v, str)),
 ]
-_HELD_CELLS = 150  # at most, in each column of a table
 _BLOCK_STEPS, _HELD_BLOCKS = 1024, 32
 _PART_CELLS = 1 << 20  # filled at a time
 _KNOT_ROWS = 20_000
@@ -166,7 +165,8 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     def _hold_out(self, x: np.ndarray, grid: Grid, rng: np.random.Generator) -> np.ndarray:
         """The cells that choose the epoch and calibrate. Without validation they only calibrate."""
         seen, scores = ~np.isnan(x), rng.random(x.shape, np.float32)
-        pool, most = np.ones(len(x), bool), _HELD_CELLS
+        pool = np.ones(len(x), bool)
+        most = np.clip(6000 // x.shape[1], 100, 150)  # in each column
         if self.scaling_ is not None:  # a check runs whole series, so the cells lie in a few
             blocks = np.arange(len(x)) // _BLOCK_STEPS
             pool, most = rng.permutation(blocks[-1] + 1)[blocks] < _HELD_BLOCKS, 3 * most
@@ -211,9 +211,8 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         grid = Grid(X) if fitted is None else Grid(X).arranged(fitted)
         if self.scaling_ is not None and grid.panel is None:
             raise TypeError("the imputer was fitted on series; pass a Panel or an [N, T, D] array")
-        if len(grid.names) != self.n_features_in_ and not (
-            isinstance(X, Panel) and fitted is not None
-        ):
+        by_name = grid.named and fitted is not None
+        if not by_name and len(grid.names) != self.n_features_in_:
             raise ValueError(
                 f"X has {len(grid.names)} features, but GAINImputer is expecting "
                 f"{self.n_features_in_} features as input"
@@ -227,7 +226,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         return grid
 
     def _fill(self, grid: Grid, rng: np.random.Generator | None) -> Any:
-        """Works through parts of whole rows or series, so that memory stays near the input's."""
+        """Works through parts of whole rows or series, which bounds the memory."""
         columns, x = self.columns_, self.columns_.encode(grid)
         panel = None if self.scaling_ is None else grid.panel
         offsets = np.arange(len(x) + 1) if panel is None else offsets_of(panel.lengths)

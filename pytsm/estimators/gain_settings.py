@@ -38,12 +38,12 @@ def default_settings(rows: int, columns: int, variant: str, timed: bool) -> dict
             "learning_rate": 4e-3,
         }
     return _MASKED | {
-        "dropout": 0.12 if rows < 10_000 else 0.0,
+        "dropout": 0.15 if rows < 10_000 else 0.0,
         "hide_rate": 0.25,
         "steps_per_epoch": round(0.42 * root * min(columns, 64) ** 0.5) + 15,
         "batch_size": int(np.clip(5.4 * root, 32, 1024)),
         "learning_rate": 8e-3,
-        "n_knots": int(np.clip(rows / columns / 80, 4, 8)),  # more would fit noise
+        "n_knots": 4 if rows < 2000 else 8,
     }
 
 

@@ -213,6 +213,7 @@ def test_new_rows_may_have_new_classes_and_accidental_dtypes():
         (lambda t: tiny(categorical=["x"], ignore=["x"]).fit(t), "'x' is in two"),
         (lambda t: tiny(integer=["text"]).fit(t), "'text' must hold numbers"),
         (lambda t: tiny(categorical=["x"]).fit(mixed(1001)), "1,001 classes"),
+        (lambda t: tiny().fit(t.to_numpy()), "pass a data frame"),
         (lambda t: tiny(dropout=0.1, variant="code").fit(t), "dropout"),
         (lambda t: tiny(hide_rate=0.0).fit(t), "hide_rate"),
         (lambda t: tiny().fit(t.assign(x=np.inf)), "'x' is infinite in row 0"),
@@ -224,5 +225,5 @@ def test_new_rows_may_have_new_classes_and_accidental_dtypes():
     ],
 )
 def test_bad_input_is_named(call, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises((ValueError, TypeError), match=message):
         call(mixed(30))
