@@ -6,7 +6,7 @@ from typer import Argument, BadParameter, Option
 
 import pytsm
 from pytsm.cli import models
-from pytsm.cli.arguments import Data, Device, ModelFile, Series
+from pytsm.cli.arguments import Data, Device, ModelFile, Quiet, Series
 from pytsm.cli.output import Output, Plot
 from pytsm.cli.reading import Reading, only
 
@@ -21,6 +21,7 @@ def cluster(
         bool, Option("--maps", help="Give each cluster's importance by time and variable instead.")
     ] = False,
     device: Device = "cpu",
+    quiet: Quiet = False,
     plot: Plot = None,
     *,
     output: Output,
@@ -39,7 +40,7 @@ def cluster(
     if summary and maps:
         raise BadParameter("give --summary or --maps, not both")
     output.check(model, *data, reading.static_file, plot=plot)
-    camelot = models.loaded(model, device, "camelot")
+    camelot = models.loaded(model, device, quiet, "camelot")
     reading = reading.as_for(camelot)
     X = reading.series(data)
     chances = camelot.predict_cluster_proba(X)
@@ -62,6 +63,7 @@ def explain(
     ] = None,
     series: Series = None,
     device: Device = "cpu",
+    quiet: Quiet = False,
     plot: Plot = None,
     *,
     output: Output,
@@ -76,7 +78,7 @@ def explain(
     pytsm explain h.pytsm claims.csv --series 00123 --plot visits.png
     """
     output.check(model, *data or (), reading.static_file, plot=plot)
-    estimator = models.loaded(model, device, *models.CLASSIFIERS)
+    estimator = models.loaded(model, device, quiet, *models.CLASSIFIERS)
     kind = models.kind_of(estimator)
     if kind == "grud":
         curves = estimator.decay_curves().rename_axis(columns="variable").unstack()

@@ -45,7 +45,7 @@ def impute(
     if model and settings:
         raise BadParameter("a saved model is already fitted", param_hint="--set")
     if model:
-        imputer = models.loaded(model, device, "gain")
+        imputer = models.loaded(model, device, quiet, "gain")
         reading = reading.as_for(imputer)
     else:
         imputer = models.made("gain", settings, seed, device, quiet)

@@ -34,7 +34,7 @@ def kind_of(model: Any) -> str:
     return next(kind for kind, name in CLASSES.items() if name == type(model).__name__)
 
 
-def loaded(path: Path, device: str, *kinds: str) -> Any:
+def loaded(path: Path, device: str, quiet: bool, *kinds: str) -> Any:
     """The model in a file, which must be of one of these kinds."""
     model = pytsm.load(path, device)
     if kinds and kind_of(model) not in kinds:
@@ -42,7 +42,7 @@ def loaded(path: Path, device: str, *kinds: str) -> Any:
             f"{path} holds a {kind_of(model)} model; this command needs one from "
             f"pytsm fit --model {' or '.join(kinds)}"
         )
-    return model
+    return model.set_params(verbose=not quiet)
 
 
 def rules(kind: str) -> dict[str, Any]:

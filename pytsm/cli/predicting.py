@@ -6,13 +6,19 @@ from typer import BadParameter, Option
 
 import pytsm
 from pytsm.cli import models
-from pytsm.cli.arguments import Data, Device, Labels, ModelFile, Seed
+from pytsm.cli.arguments import Data, Device, Labels, ModelFile, Quiet, Seed
 from pytsm.cli.output import Output, Plot
 from pytsm.cli.reading import Reading
 
 
 def predict(
-    model: ModelFile, data: Data, device: Device = "cpu", *, output: Output, reading: Reading
+    model: ModelFile,
+    data: Data,
+    device: Device = "cpu",
+    quiet: Quiet = False,
+    *,
+    output: Output,
+    reading: Reading,
 ) -> None:
     """Predict each series' class and probabilities.
 
@@ -20,7 +26,7 @@ def predict(
     pytsm predict risk.pytsm new.csv -o risks.csv
     """
     output.check(model, *data, reading.static_file)
-    estimator = models.loaded(model, device, *models.CLASSIFIERS)
+    estimator = models.loaded(model, device, quiet, *models.CLASSIFIERS)
     reading = reading.as_for(estimator)
     X = reading.series(data)
     probabilities = estimator.predict_proba(X)
@@ -45,6 +51,7 @@ def evaluate(
     hide: Annotated[float, Option(min=0, max=1, help="For gain: the share to hide.")] = 0.2,
     seed: Seed = 0,
     device: Device = "cpu",
+    quiet: Quiet = False,
     plot: Plot = None,
     *,
     output: Output,
@@ -62,7 +69,7 @@ def evaluate(
     import pandas as pd
 
     output.check(model, *data, *past or (), labels, reading.static_file, plot=plot)
-    estimator = models.loaded(model, device)
+    estimator = models.loaded(model, device, quiet)
     kind, reading = models.kind_of(estimator), reading.as_for(estimator)
     if kind == "gain":
         X, hidden, filled = _refilled(estimator, reading.gappy(data, estimator), hide, seed)

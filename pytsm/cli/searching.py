@@ -31,7 +31,7 @@ def index(
     \b
     pytsm index codes.pytsm past.csv --history history
     """
-    retriever = models.loaded(model, device, "retriever").set_params(verbose=not quiet)
+    retriever = models.loaded(model, device, quiet, "retriever")
     if history.exists() and any(history.iterdir()):
         retriever.open_history(history)
     else:
@@ -69,6 +69,7 @@ def search(
         list[str] | None, Option(metavar="FILE", help="The data that was indexed, for --plot.")
     ] = None,
     device: Device = "cpu",
+    quiet: Quiet = False,
     plot: Plot = None,
     *,
     output: Output,
@@ -86,7 +87,7 @@ def search(
     if plot and not past:
         raise BadParameter("it needs --past, since a history holds no values", param_hint="--plot")
     output.check(model, history, *data, *past or (), reading.static_file, plot=plot)
-    retriever = models.loaded(model, device, "retriever")
+    retriever = models.loaded(model, device, quiet, "retriever")
     if history:
         retriever.open_history(history)
     elif not len(retriever.index):

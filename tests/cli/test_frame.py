@@ -48,6 +48,12 @@ def test_every_command_has_help():
     assert pytsm.__version__ in run("--version").out
 
 
+def test_every_command_that_reads_data_can_be_quiet():
+    for name, command in typer.main.get_command(app).commands.items():
+        options = {parameter.name for parameter in command.params}
+        assert "quiet" in options or "data" not in options, name
+
+
 def test_info():
     lines = run("info").out.splitlines()
     assert f"CPU backend       {backends.choose('cpu')}" in lines
