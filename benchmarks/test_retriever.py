@@ -12,8 +12,9 @@ import pytsm
 from pytsm.metrics import mean_average_precision, retrieval_scores
 
 SEEDS = range(3)
-# The paper's split rewards remembering the training windows: no detail bits, little noise.
-EEG = {"detail": 0, "dropout": 0, "jitter": 0.05, "max_epochs": 60, "learning_rate": 0.01}
+# The paper's split rewards remembering the training steps: no detail bits, and a long fit.
+EEG = {"detail": 0, "dropout": 0, "jitter": 0.03, "step_dropout": 0.45, "rank_power": 0.2}
+EEG |= {"hidden_size": 128, "max_epochs": 90, "learning_rate": 0.01, "weight_decay": 0.1}
 PUBLISHED = {32: 0.9869, 64: 0.9855, 128: 0.9796}
 
 
@@ -108,7 +109,7 @@ def eeg(folder, split):
     if split == "random":  # the first 500 are for validation
         order = np.random.default_rng(0).permutation(len(windows))
         parts = order[1000:], order[500:1000]
-    else:  # the last 500 hold few changes of state, so take the last fifth, past any overlap
+    else:  # the last fifth, past any overlap
         cut = len(windows) * 4 // 5
         parts = slice(cut), slice(cut + 2, None)
     return [(windows[rows], closed[windows[rows].ends]) for rows in parts]
@@ -120,7 +121,6 @@ def eeg(folder, split):
         *[(split, bits, "tuned") for split in ("random", "time") for bits in PUBLISHED],
         ("random", 64, "defaults"),
         ("time", 64, "defaults"),
-        ("random", 64, "joint"),
     ],
 )
 def test_eeg(split, bits, options, public_data, report):
@@ -133,17 +133,12 @@ def test_eeg(split, bits, options, public_data, report):
         scores = retrieval_scores(model.encode(queries), truth, model.encode(history), y)
         return {"MAP": scores["map"], "distinct": scores["distinct"]}
 
-    chosen = {
-        "tuned": EEG | {"hidden_size": 128},
-        "joint": EEG | {"encoder": "joint"},
-        "defaults": {},
-    }
     report(
         "EEG Eye State",
         split=split,
         bits=bits,
         options=options,
-        **over_seeds(measure, history, y, bits=bits, **chosen[options]),
+        **over_seeds(measure, history, y, bits=bits, **(EEG if options == "tuned" else {})),
         Euclidean=mean_average_precision(raw, truth[:, None] == y),
         published=PUBLISHED[bits] if split == "random" else "",
     )

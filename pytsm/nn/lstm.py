@@ -3,6 +3,7 @@
 They refuse ``torch.nn.LSTM`` or unroll it, so while they trace it hides inside one custom op.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -34,7 +35,7 @@ def _(x: Tensor, weights: Tensor, hidden: int) -> Tensor:
 @torch.library.custom_op("pytsm::lstm_backward", mutates_args=())
 def _traced_backward(gradient: Tensor, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     with torch.enable_grad():  # or oneDNN keeps nothing for its backward pass
-        _, pull_back, *_ = torch.func.vjp(lambda *both: _run(*both, gradient.shape[2]), x, weights)
+        _, pull_back, *_ = torch.func.vjp(partial(_run, hidden=gradient.shape[2]), x, weights)
     x_gradient, weights_gradient = pull_back(gradient)
     return x_gradient.contiguous(), weights_gradient
 

@@ -37,6 +37,7 @@ class TestContract(EstimatorContract):
         "detail": 0.0,
         "jitter": 0.0,
         "dropout": 0.1,
+        "step_dropout": 0.3,
     }
     tested_elsewhere = (*EstimatorContract.tested_elsewhere, "keep_embeddings")
 

@@ -118,6 +118,8 @@ def test_series_without_ids_are_numbered_on(model, tmp_path):
     assert model.search(VALUES, 1)["id"].tolist() == [0, 1, 2, 3]
     assert 2 not in set(model.search(second[0], 9, exclude_own_series=True)["id"])
     model.save(tmp_path / "model")
+    with pytest.raises(ValueError, match="own series is unknown"):
+        pytsm.load(tmp_path / "model").search(VALUES[2:], exclude_own_series=True)
     hits = pytsm.load(tmp_path / "model").add(VALUES[:1]).search(VALUES[:1], 2)
     assert hits["id"].tolist() == [0, 4]
 

@@ -1,5 +1,6 @@
 """An index knows only int64 groups and times. The catalog maps series ids and times to those."""
 
+from collections import ChainMap
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -93,8 +94,8 @@ class Catalog:
         self.embedded: bool = notes.get("embedded", False)  # whether rows carry embeddings
         self._next: int = notes.get("next", 0)  # above every numeric id
         self._names: dict[int, str] = dict(zip(*notes.get("names", ((), ())), strict=True))
-        self._offsets: dict[str, int] = {}  # where each array's numbering was made to start
-        self._lookup: pd.Series | None = None
+        self._offsets: ChainMap[str, int] = ChainMap()  # where each array's numbers were moved to
+        self._renumbered: bool = notes.get("renumbered", False)  # whether any is not 0
         self._spare: list[int] | None = None  # if set, the only numbers that may be given out
 
     def notes(self) -> dict[str, Any]:
@@ -103,13 +104,14 @@ class Catalog:
             "clock": self.clock and vars(self.clock),
             "embedded": self.embedded,
             "next": self._next,
+            "renumbered": self._renumbered,
             "names": [list(self._names), list(self._names.values())],
         }
 
     def draft(self, embedded: bool) -> "Catalog":
         """Where to ``enter`` rows that may yet be refused. ``merge`` makes them count."""
         draft = Catalog()
-        draft.clock, draft._next, draft._offsets = self.clock, self._next, dict(self._offsets)
+        draft.clock, draft._next, draft._offsets = self.clock, self._next, self._offsets.new_child()
         draft.embedded = self.embedded if self.clock else bool(embedded)  # the first rows decide
         return draft
 
@@ -126,14 +128,18 @@ class Catalog:
                 "give all times in one unit and type"
             )
         self.clock, self._next = self.clock or other.clock, max(self._next, other._next)
-        self._offsets |= other._offsets
+        self._offsets.update(other._offsets.maps[0])
+        self._names |= other._names
+        self._renumbered |= other._renumbered
         self.embedded = other.embedded
-        if not other._names.items() <= self._names.items():
-            self._names |= other._names
-            self._lookup = None
 
     def groups(self, data: Sequences) -> np.ndarray:
         """The key of each row's series."""
+        if self._renumbered and data.numbering and data.numbering[0] not in self._offsets:
+            raise ValueError(
+                "X has no ids, and the history numbered several such inputs one after another, so "
+                "a query's own series is unknown; give X the ids that search reports"
+            )
         return self._series(data)[0]
 
     def reserve(self, data: Sequences) -> None:
@@ -146,6 +152,7 @@ class Catalog:
             raise ValueError("a partition holds several series without ids; give them ids")
         self._offsets[tag] = self._spare.pop() if self._spare else self._next
         self._next = max(self._next, self._offsets[tag] + count)
+        self._renumbered |= self._offsets[tag] > 0
 
     def enter(self, data: Sequences) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Notes the series of ``data``, and returns its rows' groups, starts and ends."""
@@ -161,12 +168,8 @@ class Catalog:
         """The series ids behind keys: integers, or text if any series has text for an id."""
         if not self._names:
             return groups
-        if self._lookup is None:
-            self._lookup = pd.Series(self._names, dtype=object)
-        places = self._lookup.index.get_indexer(groups)
-        ids = self._lookup.to_numpy()[places]
-        ids[places < 0] = groups[places < 0].astype(str)
-        return ids
+        places, keys = pd.factorize(groups)
+        return np.array([self._names.get(key, str(key)) for key in keys.tolist()], object)[places]
 
     def _series(self, data: Sequences) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Each row's key, and the distinct keys with their ids."""

@@ -35,6 +35,7 @@ Bits = Annotated[
 ]
 
 _SAMPLE_ROWS = 8192  # for the detail bits, the thresholds and the score
+_SAMPLE_FEATURES = 1 << 24  # fewer rows for thousands of variables
 _SCORED_QUERIES = 1024
 
 
@@ -66,6 +67,7 @@ class Coder(Estimator):
     detail: Fraction | None = None
     jitter: NonNegative | None = None
     dropout: Fraction | None = None
+    step_dropout: Fraction = 0.0
     max_epochs: Count = 10
     batch_size: Count = 128
     learning_rate: Positive = 4e-3
@@ -94,13 +96,10 @@ class Coder(Estimator):
                 f"X needs at least two rows, and has {len(data)}; "
                 "cut a long series into rows with panel.windows(size, stride)"
             )
-        if (
-            labels is not None
-            and not 1 < len(np.unique(labels, axis=0)) < len(labels) + labels.ndim - 1
-        ):
-            raise ValueError(
-                "y needs at least two classes, and a class with two rows; or fit without y"
-            )
+        if labels is not None:
+            kinds = len(np.unique(labels, axis=0))
+            if kinds < 2 or (labels.ndim == 1 and kinds == len(labels)):
+                raise ValueError("y needs two classes, and a class with two rows; or fit without y")
         self.scaling_: Scaling = Scaling.fit(data)
         self.vocabulary_ = Vocabulary.fit(data) if isinstance(data, Visits) else None
         # Both kinds of noise at full strength would leave too little to learn from.
@@ -112,9 +111,11 @@ class Coder(Estimator):
 
         inputs, network = self._inputs(data), self._start()
         sample = rng.permutation(len(inputs))[:_SAMPLE_ROWS]
-        network.fit_sketch(inputs.map(network.sketch, sample))
+        affordable = max(_SAMPLE_FEATURES // network.sketch.width, self.bits)
+        network.fit_sketch(inputs.map(network.sketch, sample[:affordable]))
         similarity = Neighbours(data) if labels is None else labels
-        objective = Objective(network, inputs, similarity, self.jitter_, self.loss, self.rank_power)
+        noise = self.jitter_, self.step_dropout
+        objective = Objective(network, inputs, similarity, *noise, self.loss, self.rank_power)
         strata = labels if labels is not None and labels.ndim == 1 else None
         self.history_: History = self._learn(objective, strata, rng)
         network.fit_thresholds(inputs.map(network, sample, network.width))

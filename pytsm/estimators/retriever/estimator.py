@@ -41,6 +41,7 @@ class Retriever(Coder):
             with a random gain. By default it is up to 1 for windows of a few series, whose
             sensors could give their label away, and otherwise near 0.
         dropout: By default 0.4, and less as the default jitter grows.
+        step_dropout: The share of a Panel's steps whose values training hides.
         keep_embeddings: Stores each added row's embedding, which ``search(rerank=)`` needs.
         max_epochs: An epoch is one pass, but at least 16 batches and at most 64.
         validation_fraction: The share of series held out to stop training early; none by default.

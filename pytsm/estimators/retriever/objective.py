@@ -83,6 +83,7 @@ class Objective:
     inputs: Inputs
     similarity: np.ndarray | Neighbours  # classes [N], or [N, labels] of 0 and 1
     jitter: float
+    step_dropout: float
     loss: str
     power: float
 
@@ -92,7 +93,7 @@ class Objective:
             rows, labels = np.concatenate([half, self.similarity(half)]), np.tile(half, 2)
         else:
             labels = self.similarity[rows]
-        codes = self.network.relaxed(self._jittered(self.inputs.batch(rows)))
+        codes = self.network.relaxed(self._noisy(self.inputs.batch(rows)))
         # For saturated codes this is the L1 distance, and it takes one product.
         distances = _SPAN / 2 * (1 - codes @ codes.T / codes.shape[1])
         similar = torch.from_numpy(similar_pairs(labels, labels)).to(codes.device)
@@ -101,16 +102,21 @@ class Objective:
         plain = triplet_loss if self.loss == "triplet" else pairwise_loss
         return plain(distances, similar, margin=_SPAN / 2)
 
-    def _jittered(self, batch: Batch) -> Batch:
-        """Gives each variable of each row a random gain and offset, as another sensor would."""
-        if not (self.jitter and self.network.training and hasattr(batch, "x")):
+    def _noisy(self, batch: Batch) -> Batch:
+        """Hides steps, and gives each variable a random gain and offset as another sensor would."""
+        if not (self.network.training and hasattr(batch, "x")):
             return batch
-        offset, gain = self.jitter * torch.randn(2, len(batch.x), 1, batch.x.shape[2]).to(batch.x)
-        return batch._replace(x=torch.addcmul(offset, batch.x, (_GAIN * gain).exp()))
+        x = batch.x
+        if self.jitter:
+            offset, gain = self.jitter * torch.randn(2, len(x), 1, x.shape[2]).to(x)
+            x = torch.addcmul(offset, x, (_GAIN * gain).exp())
+        if self.step_dropout:
+            x = x.masked_fill(torch.rand_like(x[..., :1]) < self.step_dropout, torch.nan)
+        return batch._replace(x=x)
 
 
 def similar_pairs(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     """[L, R]: whether two rows are of one class, or else share a label or both have none."""
     if left.ndim == 1:
         return left[:, None] == right
-    return (left @ right.T > 0) | (~left.any(1)[:, None] & ~right.any(1))
+    return (left @ right.T > 0) | np.outer(~left.any(1), ~right.any(1))
