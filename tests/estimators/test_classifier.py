@@ -88,7 +88,6 @@ def splits(monkeypatch):
 
 
 def test_windows_of_a_patient_stay_on_one_side(splits):
-    """Case 12."""
     windows = pytsm.Panel.from_array(np.random.default_rng(0).normal(size=(10, 24, 2))).windows(
         5, 1
     )

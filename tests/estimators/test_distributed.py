@@ -48,7 +48,7 @@ def on_each_rank(folder):
     Adam([Group([weight], 0.5)]).step(weight * [1, -3][rank])
     assert weight.item() == pytest.approx(0.5)
 
-    # Case 28. torch's DDP raises on the second step if a parameter got no gradient.
+    # torch's DDP raises on the second step if a parameter got no gradient.
     member = torch.nn.parallel.DistributedDataParallel(model.network_[0])
     batch = model._inputs(PANEL).batch(np.arange(rank, 20, 2))
     for _ in range(2):

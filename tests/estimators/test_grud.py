@@ -26,7 +26,7 @@ def small(**options):
 
 
 def test_a_variable_that_is_never_observed():
-    """Case 11. Nothing was learned about it, so seeing it later changes nothing."""
+    """Nothing was learned about it, so seeing it later changes nothing."""
     panel, y = small_cohort()
     values = panel.values
     values[:, 1] = np.nan

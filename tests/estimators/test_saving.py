@@ -34,7 +34,6 @@ def saved(tmp_path_factory):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_new_process_loads_from_the_path_alone(tmp_path, monkeypatch, device):
-    """Case 10."""
     model = fit(device=device)
     model.save(tmp_path / "model")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

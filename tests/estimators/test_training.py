@@ -25,7 +25,6 @@ def run(validate=None, rate=0.1, loss=None, steps=3, **settings):
 
 @pytest.mark.parametrize("averaging", [0.0, 0.5])
 def test_the_best_epochs_weights_are_restored(averaging):
-    """Case 9."""
     losses, states = iter([3, 1, 2, 4]), []
 
     def validate(network):
