@@ -16,10 +16,9 @@ class Transposed {
         storage_(Panels::floats(gates * round_up(size), columns)),
         panels_{storage_.data(), gates * round_up(size)} {}
 
-  // Packs this thread's part: the gates whose turn it is.
-  void pack(int& turn, int thread, int threads) const {
+  void pack(Packers& packers) const {
     for (int64_t gate = 0, padded = round_up(size_); gate < gates_; ++gate) {
-      if (turn++ % threads != thread) continue;
+      if (!packers.take_turn()) continue;
       pytsm::pack(weights_ + gate * size_ * columns_, size_, columns_, panels_, gate * padded);
       for (int64_t column = 0; column < columns_; column += kPanel) {
         std::fill_n(panels_.at(gate * padded + size_, column), (padded - size_) * kPanel, 0.f);
@@ -38,19 +37,17 @@ class Transposed {
 };
 
 struct Weights {
-  explicit Weights(const Inputs& in)
+  Weights(const Inputs& in, const Plan&)
       : input(in.parameters.weight_ih, 3, in.size, in.variables),
         reset_update(in.parameters.weight_hh, 2, in.size, in.size),
         candidate(in.parameters.weight_hh + 2 * in.size * in.size, 1, in.size, in.size) {}
 
-  // Every thread of the team calls this, and packs a part.
-  void pack(Format format) const {
+  void pack(Format format, Packers packers) const {
     const auto all = {&input, &reset_update, &candidate};
-    int turn = 0;
-    for (const Transposed* map : all) map->pack(turn, omp_get_thread_num(), omp_get_num_threads());
-#pragma omp barrier
+    for (const Transposed* map : all) map->pack(packers);
+    packers.wait();
     if (format == Format::kFloats) return;
-    for (const Transposed* map : all) pair_panels(map->panels(), map->columns());
+    for (const Transposed* map : all) packers.pair(map->panels(), map->columns());
   }
 
   const Transposed input, reset_update, candidate;
@@ -295,20 +292,15 @@ void backward(const Inputs& inputs, const Backward& buffers, int threads) {
   const SavedLayout layout(inputs.variables, inputs.size);
   const float shares = real_steps(inputs) ? buffers.saved[layout.shares] : 1;
   const Plan plan(inputs, shares >= 1 && shares <= inputs.batch ? int(shares) : 1);
-  const Weights weights(inputs);
-  std::vector<BackwardPass> passes;
-  passes.reserve(plan.shares());
-  for (int share = 0; share < plan.shares(); ++share)
-    passes.emplace_back(inputs, plan, weights, buffers);
+  Passes<Weights, BackwardPass> passes(inputs, plan, buffers);
   prefer_huge_pages(buffers.grad_x, inputs.batch * inputs.steps * inputs.variables);
 
 #pragma omp parallel num_threads(threads) if (plan.shares() > 1)
   {
-    [[maybe_unused]] const FlushDenormals flush;
-    weights.pack(plan.format());
-#pragma omp for schedule(static, 1)
-    for (int share = 0; share < plan.shares(); ++share) passes[share].run(share);
-    write_gradients(inputs, buffers.gradients, passes, omp_get_thread_num(), omp_get_num_threads());
+    passes.run();
+#pragma omp barrier
+    write_gradients(inputs, buffers.gradients, passes.all(), omp_get_thread_num(),
+                    omp_get_num_threads());
   }
 }
 

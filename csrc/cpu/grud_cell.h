@@ -2,7 +2,10 @@
 // of what is saved, and the step from observations to the gates' inputs.
 #pragma once
 
+#include <omp.h>
+
 #include <array>
+#include <deque>
 
 #include "cpu/grud.h"
 #include "cpu/grud_plan.h"
@@ -87,15 +90,73 @@ inline void prefetch_row(const float* row, int64_t count) {
   for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(row + i);
 }
 
-// Turns packed weights into pairs, in place. Every thread of the team calls this.
-inline void pair_panels(Panels panels, int64_t columns) {
-#pragma omp for
-  for (int64_t column = 0; column < columns; column += kPanel) {
-    float* const panel = panels.at(0, column);
-    pair_rows(panel, kPanel, {panel, kPanel}, panels.depth,
-              std::min<int64_t>(kPanel, columns - column));
+// The threads that pack one copy of the weights. All of them make the same calls.
+class Packers {
+ public:
+  static Packers alone() { return {0, 1}; }
+  static Packers team() { return {omp_get_thread_num(), omp_get_num_threads()}; }
+
+  // Whether the next piece of work is this thread's.
+  bool take_turn() { return turn_++ % threads_ == thread_; }
+
+  void wait() const {
+    if (threads_ == 1) return;
+#pragma omp barrier
   }
-}
+
+  // Turns packed weights into pairs, in place.
+  void pair(Panels panels, int64_t columns) {
+    for (int64_t column = 0; column < columns; column += kPanel) {
+      if (!take_turn()) continue;
+      float* const panel = panels.at(0, column);
+      pair_rows(panel, kPanel, {panel, kPanel}, panels.depth,
+                std::min<int64_t>(kPanel, columns - column));
+    }
+    wait();
+  }
+
+ private:
+  Packers(int thread, int threads) : thread_(thread), threads_(threads) {}
+  const int thread_, threads_;
+  int turn_ = 0;
+};
+
+// A pass for each share of the plan, with the packed weights that it reads.
+template <class Weights, class Pass>
+class Passes {
+ public:
+  template <class... Buffers>
+  Passes(const Inputs& in, const Plan& plan, const Buffers&... buffers)
+      : plan_(plan), shared_(3 * in.size * (in.features() + in.size) > kMostOwnWeights) {
+    passes_.reserve(plan.shares());
+    for (int share = 0; share < plan.shares(); ++share) {
+      if (share == 0 || !shared_) weights_.emplace_back(in, plan);
+      passes_.emplace_back(in, plan, weights_.back(), buffers...);
+    }
+  }
+
+  const std::vector<Pass>& all() const { return passes_; }
+
+  // Every thread of the team calls this. It does not wait for the others at its end.
+  void run() {
+    [[maybe_unused]] const FlushDenormals flush;
+    if (shared_) weights_[0].pack(plan_.format(), Packers::team());
+#pragma omp for schedule(static, 1) nowait
+    for (int share = 0; share < plan_.shares(); ++share) {
+      if (!shared_) weights_[share].pack(plan_.format(), Packers::alone());
+      passes_[share].run(share);
+    }
+  }
+
+ private:
+  // Packing weights that fit a core's own cache is faster than fetching them from another core's.
+  static constexpr int64_t kMostOwnWeights = 200'000;
+
+  const Plan& plan_;
+  const bool shared_;
+  std::deque<Weights> weights_;
+  std::vector<Pass> passes_;
+};
 
 // One thread's buffers that both passes fill in the same way.
 class Cell {
@@ -184,6 +245,9 @@ class Cell {
   const Plan& plan_;
   const int64_t variables_, size_, padded_, slab_rows_, chunk_rows_;
   const SavedLayout layout_;
+  // Never touched. The previous thread's hardware prefetcher runs on past its last buffer, and
+  // would keep stealing the lines of this thread's first.
+  Scratch moat_{plan_.shares() > 1 ? 32 * layout_.width + 8192 : 0};
   Rows per_variable_;  // mean, decay_x_weight, decay_x_bias
   Rows keep_;          // [slab] the three paths', then the state's
   Rows features_;      // [chunk] u, m, delta as far as used, after dropout; then 1

@@ -1,5 +1,3 @@
-#include <omp.h>
-
 #include <cmath>
 
 #include "cpu/grud_cell.h"
@@ -20,20 +18,16 @@ class Weights {
     }
   }
 
-  // Every thread of the team calls this, and packs a part.
-  void pack(Format format) const {
+  void pack(Format format, Packers packers) const {
     if (!packed_) return;
-    const int thread = omp_get_thread_num(), threads = omp_get_num_threads();
-    int turn = 0;
     for (int name = 0; name < kMaps; ++name) {
       maps_[name].for_each_block(size_, [&](auto weights, auto depth, auto input, auto unit) {
-        if (turn++ % threads != thread) return;
-        pack_transposed(weights, size_, depth, panels_[name], input, unit);
+        if (packers.take_turn()) pack_transposed(weights, size_, depth, panels_[name], input, unit);
       });
     }
-#pragma omp barrier
+    packers.wait();
     if (format == Format::kFloats) return;
-    for (int name = 0; name < kMaps; ++name) pair_panels(panels_[name], columns(name));
+    for (int name = 0; name < kMaps; ++name) packers.pair(panels_[name], columns(name));
   }
 
   bool packed() const { return packed_; }
@@ -73,6 +67,13 @@ class ForwardPass : Cell {
         gap_(slab_rows_, variables_),
         unsaved_(buffers.saved ? 0 : chunk_rows_, layout_.width) {}
 
+  void run(int share) {
+    plan_.for_each_slab(share, [&](Slab slab, int64_t begin, int64_t) { run(slab, begin); });
+  }
+
+  bool good() const { return !bad_time_ && sum(infinities_) == 0; }
+
+ private:
   void run(Slab slab, int64_t offset) {
     const int64_t width = layout_.width;
     for (size_t i = 0; i < slab.size(); ++i) start_row(i, slab[i]);
@@ -95,9 +96,6 @@ class ForwardPass : Cell {
     for (size_t i = 0; i < slab.size(); ++i) finish_row(i, slab[i]);
   }
 
-  bool good() const { return !bad_time_ && sum(infinities_) == 0; }
-
- private:
   void apply(MapName name, Left left, Result result, int64_t rows, Into into) const {
     if (!weights_.packed()) return weights_.apply_unpacked(name, left, result, rows, into);
     multiply(left, weights_.panels(name), result, rows, weights_.columns(name), into);
@@ -219,28 +217,15 @@ int64_t saved_width(int64_t variables, int64_t size) { return SavedLayout(variab
 template <class Time>
 bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buffers, int threads) {
   const Plan plan(inputs, worthwhile_shares(inputs, threads));
-  const Weights weights(inputs, plan);
-  std::vector<ForwardPass<Time>> passes;
-  passes.reserve(plan.shares());
-  for (int share = 0; share < plan.shares(); ++share) {
-    passes.emplace_back(inputs, plan, weights, clock, buffers);
-  }
+  Passes<Weights, ForwardPass<Time>> passes(inputs, plan, clock, buffers);
   const SavedLayout layout(inputs.variables, inputs.size);
   prefer_huge_pages(buffers.output, inputs.batch * inputs.steps * inputs.size);
   prefer_huge_pages(buffers.saved, plan.real_steps() * layout.width);
 
 #pragma omp parallel num_threads(threads) if (plan.shares() > 1)
-  {
-    [[maybe_unused]] const FlushDenormals flush;
-    weights.pack(plan.format());
-#pragma omp for schedule(static, 1) nowait
-    for (int share = 0; share < plan.shares(); ++share) {
-      plan.for_each_slab(
-          share, [&](Slab slab, int64_t begin, int64_t) { passes[share].run(slab, begin); });
-    }
-  }
+  passes.run();
   if (buffers.saved && plan.real_steps()) buffers.saved[layout.shares] = plan.shares();
-  return std::all_of(passes.begin(), passes.end(), [](const auto& pass) { return pass.good(); });
+  return std::ranges::all_of(passes.all(), [](const auto& pass) { return pass.good(); });
 }
 
 template bool forward(const Inputs&, const Clock<double>&, const Forward&, int);

@@ -84,9 +84,11 @@ class Plan {
     }
     const auto loads = offsets_.begin() + 1;
     for (const int64_t row : order) {
-      const auto lightest = std::min_element(loads, offsets_.end());
-      *lightest += inputs.length(row);
-      shares_[lightest - loads].push_back(row);
+      // Equal rows go in blocks, which keeps the threads' writes to the output apart.
+      const auto load = inputs.lengths ? std::min_element(loads, offsets_.end())
+                                       : loads + row * shares / inputs.batch;
+      *load += inputs.length(row);
+      shares_[load - loads].push_back(row);
     }
     std::partial_sum(loads, offsets_.end(), loads);
   }
