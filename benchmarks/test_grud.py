@@ -65,7 +65,7 @@ def test_speed(benchmark, report, shape):
     calls["nn.GRU"] = training_step(*dense(torch.nn.GRU, x, size))
     calls["nn.LSTM"] = training_step(*dense(torch.nn.LSTM, x, size))
     calls["PyPOTS"] = training_step(*pypots_grud(pypots, x, times, size))
-    seconds = race(benchmark, calls, seconds=0.15)
+    seconds = race(benchmark, calls, seconds=0.6)
 
     forward_flops = 2 * batch * steps * size * (7 * variables + 3 * size)
     for name in FAST_SETS:

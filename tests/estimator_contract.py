@@ -122,14 +122,13 @@ class EstimatorContract:
             model.fit(X[:30], None if y is None else y[:30])
         np.testing.assert_array_equal(self.output(model, X), expected)
 
-    def test_grid_search_can_clone_it_and_cut_its_data(self, fitted):
+    def test_grid_search_takes_it(self, fitted):
         _, X, y, _ = fitted
 
         def rows_returned(model, X, y=None):
             return len(self.output(model, X)) / len(X)
 
-        cv = [(np.arange(len(X)), np.arange(5))]
-        options = {"cv": cv, "refit": False, "error_score": "raise", "scoring": rows_returned}
+        options = {"cv": 2, "refit": False, "error_score": "raise", "scoring": rows_returned}
         assert GridSearchCV(self.make(), {"max_epochs": [1]}, **options).fit(X, y).best_score_ == 1
 
     def test_an_unfitted_model_says_so(self, tmp_path):

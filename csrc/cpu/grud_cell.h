@@ -130,6 +130,7 @@ class Passes {
       : plan_(plan), shared_(3 * in.size * (in.features() + in.size) > kMostOwnWeights) {
     passes_.reserve(plan.shares());
     for (int share = 0; share < plan.shares(); ++share) {
+      if (share > 0) moats_.emplace_back(32 * saved_width(in.variables, in.size) + 8192);
       if (share == 0 || !shared_) weights_.emplace_back(in, plan);
       passes_.emplace_back(in, plan, weights_.back(), buffers...);
     }
@@ -154,12 +155,15 @@ class Passes {
 
   const Plan& plan_;
   const bool shared_;
+  // Never touched. A thread's hardware prefetcher runs on past its last buffer, and would keep
+  // stealing the lines of the next thread's first.
+  std::vector<Scratch> moats_;
   std::deque<Weights> weights_;
   std::vector<Pass> passes_;
 };
 
 // One thread's buffers that both passes fill in the same way.
-class Cell {
+class alignas(1024) Cell {
  protected:
   Cell(const Inputs& inputs, const Plan& plan)
       : in_(inputs),
@@ -245,9 +249,6 @@ class Cell {
   const Plan& plan_;
   const int64_t variables_, size_, padded_, slab_rows_, chunk_rows_;
   const SavedLayout layout_;
-  // Never touched. The previous thread's hardware prefetcher runs on past its last buffer, and
-  // would keep stealing the lines of this thread's first.
-  Scratch moat_{plan_.shares() > 1 ? 32 * layout_.width + 8192 : 0};
   Rows per_variable_;  // mean, decay_x_weight, decay_x_bias
   Rows keep_;          // [slab] the three paths', then the state's
   Rows features_;      // [chunk] u, m, delta as far as used, after dropout; then 1

@@ -18,6 +18,7 @@ from pytsm.index.segment import File
 from pytsm.ops.hamming import whole_number
 
 try:
+    import dask
     import distributed
 except ImportError as error:
     raise ImportError("sharding needs Dask: pip install 'dask[distributed]'") from error
@@ -40,10 +41,10 @@ Notes = Callable[[list[dict[str, Any]]], dict[str, Any]]
 def _local_client() -> Iterator[Any]:
     cores = torch.get_num_threads()
     workers = min(cores, _MAX_LOCAL_WORKERS)
-    with (
-        distributed.LocalCluster(n_workers=workers, **_LOCAL_OPTIONS) as cluster,
-        distributed.Client(cluster, set_as_default=False) as client,
-    ):
+    # Dask's default has malloc return every freed block, which triples the time of encoding.
+    with dask.config.set({"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}):
+        cluster = distributed.LocalCluster(n_workers=workers, **_LOCAL_OPTIONS)
+    with cluster, distributed.Client(cluster, set_as_default=False) as client:
         client.run(torch.set_num_threads, cores // workers)
         yield client
 
