@@ -109,6 +109,6 @@ def _bins(steps: Any, closed: bool) -> Any:
 
 
 def _round_up(value: float, seconds: bool) -> float:
-    unit = next((unit for unit in _CLOCK_UNITS if seconds and value >= unit), 1)
+    unit: float = next((unit for unit in _CLOCK_UNITS if seconds and value >= unit), 1)
     unit *= 10.0 ** math.floor(math.log10(value / unit))
     return next(unit * number for number in _ROUND_NUMBERS if unit * number >= value * (1 - 1e-12))
