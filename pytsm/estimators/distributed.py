@@ -1,6 +1,7 @@
 """Data-parallel training: every process holds the same data and takes a share of the batches."""
 
 import atexit
+import importlib
 import multiprocessing
 import os
 from collections.abc import Iterable, Sequence
@@ -48,6 +49,9 @@ def join(device: torch.device) -> torch.device:
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
     if not dist.is_initialized():
+        # Imported later, as Dynamo and DDP do, its default arguments would keep the group's threads
+        # alive after _leave, and one that then wants the GIL aborts the exiting process.
+        importlib.import_module("torch.distributed.nn")
         dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
         atexit.register(_leave)
     return device

@@ -1,5 +1,6 @@
 """Fits in several processes: under torchrun, and in forked and spawned workers."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -121,3 +122,7 @@ def test_fits_in_threads_keep_their_seeds():
 if __name__ == "__main__":
     store = loopback_store() if os.environ["RANK"] == "0" else None
     on_each_rank(sys.argv[1])
+    # A gloo thread that outlives this can abort the exiting process.
+    gc.collect()
+    distributed._leave()
+    assert not any("gloo" in name.read_text() for name in Path("/proc/self/task").glob("*/comm"))
