@@ -1,5 +1,6 @@
 """What goes into an index and what comes out, and the checks on the way in."""
 
+import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,10 +51,11 @@ def as_bytes(name: str, values: Any, width: int | None = None) -> np.ndarray:
 def _nanoseconds(name: str, array: np.ndarray) -> np.ndarray:
     if np.isnat(array).any():
         raise ValueError(f"{name} holds a missing time (NaT); drop it or give it a time")
-    nanoseconds = array.astype(f"{array.dtype.kind}8[ns]", copy=False)
-    if nanoseconds is not array and (nanoseconds.astype(array.dtype) != array).any():
-        raise ValueError(f"{name} must be whole nanoseconds within the years 1678 to 2261")
-    return nanoseconds.view(np.int64)
+    with contextlib.suppress(OverflowError):  # newer NumPy raises where older wraps round
+        nanoseconds = array.astype(f"{array.dtype.kind}8[ns]", copy=False)
+        if nanoseconds is array or (nanoseconds.astype(array.dtype) == array).all():
+            return nanoseconds.view(np.int64)
+    raise ValueError(f"{name} must be whole nanoseconds within the years 1678 to 2261")
 
 
 def _with_datetimes(values: Any) -> np.ndarray:

@@ -345,3 +345,9 @@ def test_bad_sources_and_arguments(file, tmp_path):
         read_panel(file(CLEAN), variable="variable")
     with pytest.raises(ValueError, match="two roles"):
         read_panel(file(CLEAN), columns=["value", "id"])
+
+
+def test_a_formatted_date_past_2261_is_refused(tmp_path):
+    (tmp_path / "late.csv").write_text("id,time,a\n1,2000 01 13,1\n1,9999 12 31,2\n")
+    with pytest.raises(ValueError, match=r"line 3.*9999 12 31"):
+        read_panel(tmp_path / "late.csv", time_format="%Y %m %d")

@@ -132,7 +132,9 @@ class TimeParser:
                 .to_numpy()
             )
             valid = ~np.isnat(stamps) & ~clock.out_of_range(stamps)
-            ticks = stamps.astype("M8[ns]").view(np.int64)
+            ticks = (
+                np.where(valid, stamps, np.datetime64("NaT", "s")).astype("M8[ns]").view(np.int64)
+            )
         elif self._kind == "duration":
             fields = Fields(cells, DURATION)
             ticks, valid = fields.nanoseconds(24 * fields["day"] + fields["hour"]), fields.found
