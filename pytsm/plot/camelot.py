@@ -104,9 +104,8 @@ def _draw(ax: Any, table: pd.DataFrame, cells: np.ndarray, shown: np.ndarray, li
     ax.set_yticks(np.arange(len(shown)) + 0.5, [style.text(name) for name in names])
     times, label = pd.Index(table["time"].unique()), "time since start"
     if isinstance(times, pd.TimedeltaIndex):
-        units = ("days", "hours", "minutes")
-        unit = next((u for u in units if times[-1] >= pd.Timedelta(3, u)), "seconds")
-        times, label = times / pd.Timedelta(1, unit), f"{unit} since start"
+        unit, seconds = style.time_unit(times[-1].total_seconds())
+        times, label = times / pd.Timedelta(seconds=seconds), f"{unit} since start"
     ticks = np.arange(0, steps, -(-steps // 4))
     ax.set_xticks(ticks, [f"{time:.4g}" for time in times[ticks]])
     ax.set_xlabel(label, size=9)
