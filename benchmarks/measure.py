@@ -5,6 +5,8 @@ import re
 import statistics
 from pathlib import Path
 
+import torch
+
 from pytsm.cli.contests import time_in_turns
 
 
@@ -19,6 +21,14 @@ def race(benchmark, contenders, seconds=0.3, turns=3):
     medians = {name: statistics.median(times) for name, times in samples.items()}
     benchmark.extra_info.update(medians)
     return medians
+
+
+def stepper(forward, leaves, train=True):
+    """A call that runs ``forward``, and with ``train`` also backward from a dense gradient."""
+    if not train:
+        return torch.no_grad()(forward)
+    leaves, upstream = list(leaves), torch.randn_like(forward())
+    return lambda: torch.autograd.grad(forward(), leaves, upstream, allow_unused=True)
 
 
 def _status_bytes(field):

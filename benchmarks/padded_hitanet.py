@@ -1,10 +1,22 @@
-"""TimeAwareAttention's model as one would write it in plain torch: padded, on SDPA."""
+"""TimeAwareAttention's model as one would write it in plain torch, and inputs for both."""
 
+import numpy as np
 import torch
 from torch.nn import functional
 
 from pytsm.nn.attention import sinusoids
 from pytsm.ops.pooling import time_features
+
+
+def ragged_lengths(batch, mean, longest):
+    """Geometric lengths, cut at ``longest``, whose mean is about ``mean``."""
+    shares = np.random.default_rng(0).permutation(np.linspace(0.01, 0.99, batch))
+    return np.ceil(-1.02 * mean * np.log(shares)).clip(1, longest).astype(int).tolist()
+
+
+def visits(lengths, width, device="cpu"):
+    x = torch.randn(len(lengths), max(lengths), width, device=device, requires_grad=True)
+    return x, torch.rand(x.shape[:2], device=device).cumsum(1), torch.tensor(lengths, device=device)
 
 
 def _dense(module, x):

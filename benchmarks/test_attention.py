@@ -7,24 +7,17 @@ import pytest
 import torch
 from torch.nn import functional
 
-from benchmarks.measure import peak_memory, race
-from benchmarks.padded_hitanet import padded_hitanet
+from benchmarks.measure import peak_memory, race, stepper
+from benchmarks.padded_hitanet import padded_hitanet, ragged_lengths, visits
 from pytsm.nn.attention import TimeAwareAttention
 from pytsm.nn.linear import Linear
 from pytsm.ops.attention import ragged_attention
 
-
-def ragged(batch, mean, longest):
-    """Geometric lengths, cut at ``longest``, whose mean is about ``mean``."""
-    shares = np.random.default_rng(0).permutation(np.linspace(0.01, 0.99, batch))
-    return np.ceil(-1.02 * mean * np.log(shares)).clip(1, longest).astype(int).tolist()
-
-
 # lengths, width
 BATCHES = {
-    "50 x 17 on average, up to 51": (ragged(50, 17, 51), 256),
+    "50 x 17 on average, up to 51": (ragged_lengths(50, 17, 51), 256),
     "50 x 51": ([51] * 50, 256),
-    "500 x 17 on average, up to 51": (ragged(500, 17, 51), 256),
+    "500 x 17 on average, up to 51": (ragged_lengths(500, 17, 51), 256),
     "1 x 17": ([17], 256),
     "1 x 5": ([5], 32),
     "37 x 83": ([83] * 37, 100),
@@ -32,19 +25,6 @@ BATCHES = {
     "1 x 600 and 31 x 9": ([600] + [9] * 31, 64),
     "8 x 30": ([30] * 8, 1024),
 }
-
-
-def visits(lengths, width, device="cpu"):
-    x = torch.randn(len(lengths), max(lengths), width, device=device, requires_grad=True)
-    return x, torch.rand(x.shape[:2], device=device).cumsum(1), torch.tensor(lengths, device=device)
-
-
-def stepper(forward, leaves, train=True):
-    """A call that runs ``forward``, and with ``train`` also backward from a dense gradient."""
-    if not train:
-        return torch.no_grad()(forward)
-    leaves, upstream = list(leaves), torch.randn_like(forward())
-    return lambda: torch.autograd.grad(forward(), leaves, upstream)
 
 
 def milliseconds_and_ratios(seconds):

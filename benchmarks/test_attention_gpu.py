@@ -5,8 +5,9 @@ import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks.gpu import DEVICE, DRY_RUN, kernel_microseconds, needs_gpu, race_on_gpu
-from benchmarks.padded_hitanet import padded_hitanet
-from benchmarks.test_attention import milliseconds_and_ratios, ragged, stepper, visits
+from benchmarks.measure import stepper
+from benchmarks.padded_hitanet import padded_hitanet, ragged_lengths, visits
+from benchmarks.test_attention import milliseconds_and_ratios
 from pytsm.nn.attention import TimeAwareAttention
 from pytsm.ops.attention import ragged_attention
 from pytsm.ops.ragged import locate
@@ -15,14 +16,14 @@ pytestmark = needs_gpu
 
 # batch, mean length, longest
 BATCHES = [(3, 4, 9)] if DRY_RUN else [(50, 17, 51), (4096, 17, 51), (256, 200, 1000)]
-FLEX_LENGTHS = [[1, 9, 3]] if DRY_RUN else [ragged(96, 200, 1000), [4096] * 4]
+FLEX_LENGTHS = [[1, 9, 3]] if DRY_RUN else [ragged_lengths(96, 200, 1000), [4096] * 4]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", BATCHES, ids=str)
 def test_layer(benchmark, report, shape, dtype):
     layer = TimeAwareAttention(256).to(DEVICE)
-    x, times, lengths = visits(ragged(*shape), 256, DEVICE)
+    x, times, lengths = visits(ragged_lengths(*shape), 256, DEVICE)
     known = lengths.cpu()  # as a data loader has them; the layer then never waits for the GPU
     mixed = torch.autocast(DEVICE, torch.bfloat16, enabled=dtype is torch.bfloat16)
     forwards = {

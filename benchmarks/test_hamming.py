@@ -8,20 +8,10 @@ import pytest
 import pytsm
 from benchmarks.measure import peak_memory, race
 from pytsm.ops import backends
-from tests.hamming_cases import clustered, uniform
+from tests.hamming_cases import clustered, equal, far_to_near, uniform
 
 faiss = pytest.importorskip("faiss")
 M = 1_000_000
-
-
-def equal(count, width, seed=0):
-    return uniform(1, width, seed).repeat(count, 0)
-
-
-def far_to_near(count, width, seed=0):
-    """Queries are zero, and each code is as near as any before it."""
-    codes = uniform(count, width) * np.uint8(not seed)
-    return codes[np.argsort(-np.bitwise_count(codes).sum(1, dtype=np.int16))]
 
 
 SHAPES = [  # codes, bits, queries, k, kind

@@ -5,42 +5,14 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet as pq
 import pytest
 
 import pytsm
 from benchmarks.measure import peak_memory, race
+from benchmarks.tables import pivoted, write
 from pytsm.data import read_panel, stream_panels
 
 ROWS = 10_000_000
-# Variables, and how many of them a step observes
-SHAPES = {"full": (10, 10), "clinical": (37, 6), "sparse": (5000, 2), "wide": (10, None)}
-
-
-def write(folder, shape, shuffled, suffix, rows=ROWS):
-    """Series of 100 steps at irregular minutes, with text ids."""
-    width, observed = SHAPES[shape]
-    random = np.random.default_rng(0)
-    row = random.permutation(rows) if shuffled else np.arange(rows)
-    step = row // (observed or 1)
-    series = step // 100
-    minutes = 30 * (step % 100) + step * 7919 % 29 + 60 * series
-    ids = pa.array([f"p{number:06}" for number in range(series.max() + 1)])
-    table = {"id": ids.take(series), "time": (1_700_000_000 + 60 * minutes).astype("M8[s]")}
-    if observed:
-        variables = pa.array([f"v{number}" for number in range(width)])
-        table["variable"] = variables.take((step * 7919 + row % observed) % width)
-    for name in ["value"] if observed else [f"v{number}" for number in range(width)]:
-        table[name] = random.integers(0, 20_000, rows) / 100
-    path = folder / f"{shape}{'-shuffled' * shuffled}{suffix}"
-    if suffix == ".parquet":
-        pq.write_table(pa.table(table), path)
-    else:
-        pyarrow.csv.write_csv(pa.table(table), path, pyarrow.csv.WriteOptions(quoting_style="none"))
-    return path
 
 
 def with_pytsm(path):
@@ -49,14 +21,7 @@ def with_pytsm(path):
 
 
 def with_pandas(path):
-    """The fastest route found to the same table: Arrow's parser, categories, then a pivot."""
-    table = pd.read_csv(path, engine="pyarrow") if path.suffix == ".csv" else pd.read_parquet(path)
-    table = table.astype({name: "category" for name in ("id", "variable") if name in table})
-    if "variable" not in table:
-        table = table.sort_values(["id", "time"])
-    else:
-        table = table.pivot(index=["id", "time"], columns="variable", values="value")
-    return 0, len(table)
+    return 0, len(pivoted(path))
 
 
 def streamed(path):
@@ -90,7 +55,7 @@ def in_new_process(call, *arguments):
     ],
 )
 def test_ten_million_rows(tmp_path, report, shape, shuffled, suffix):
-    path = in_new_process(write, tmp_path, shape, shuffled, suffix)
+    path = in_new_process(write, tmp_path, shape, shuffled, suffix, ROWS)
     seconds, peak, size, steps = in_new_process(measured, with_pytsm, path)
     row = {"pytsm, s": seconds, "peak, MB": peak / 1e6, "peak / result": peak / size}
     if shape != "sparse":  # its pivot would take 200 GB

@@ -70,3 +70,13 @@ def filters_for(columns, count, seed=0):
         "exclude_group": rng.integers(5, size=count),
         "allow": rng.integers(-2, 3 * len(columns["codes"]) + 3, 3 * len(columns["codes"])),
     }
+
+
+def equal(count, width, seed=0):
+    return uniform(1, width, seed).repeat(count, 0)
+
+
+def far_to_near(count, width, seed=0):
+    """Queries are zero, and each code is as near as any before it."""
+    codes = uniform(count, width) * np.uint8(not seed)
+    return codes[np.argsort(-np.bitwise_count(codes).sum(1, dtype=np.int16))]

@@ -1,0 +1,64 @@
+"""What a row of the wide table is made of."""
+
+import os
+
+import torch
+
+import pytsm
+
+PLAIN = "plain torch"
+SIZES = ("tiny", "usual", "tenfold")
+
+
+class Job:
+    """One thing that users call. An instance holds the inputs of one shape.
+
+    Each public method is a row of the table, and returns ``{name: call}``: pytsm's call, then its
+    peers'. The three sizes and the ``awkward`` shapes are arguments of ``prepare``.
+    """
+
+    title: str
+    axes: str  # what the numbers of a shape mean
+    tiny: tuple
+    usual: tuple
+    tenfold: tuple
+    awkward = ()
+    slow = ()  # methods that are timed by one call
+
+    def __init__(self, shape, folder):
+        self.folder = folder
+        self.prepare(*shape)
+
+    @classmethod
+    def methods(cls):
+        names = (name for base in cls.__mro__[-3::-1] for name in vars(base))
+        public = (name for name in dict.fromkeys(names) if not name.startswith("_"))
+        return [name for name in public if name != "prepare" and callable(getattr(cls, name))]
+
+    @classmethod
+    def shapes(cls):
+        named = [(size, getattr(cls, size)) for size in SIZES]
+        return named + [("awkward", shape) for shape in cls.awkward]
+
+
+def beside_plain_torch(call):
+    """The baseline where no other library has the model: pytsm on its reference ops."""
+    return {"pytsm": call, PLAIN: pytsm.backend("reference")(call)}
+
+
+def agrees_with_plain_torch(forward):
+    with torch.no_grad():
+        ours, plain = (call() for call in beside_plain_torch(forward).values())
+    torch.testing.assert_close(ours, plain, rtol=1e-3, atol=1e-3)
+    return forward
+
+
+def flushed(write, path):
+    """A peer's save, made to reach the disk as pytsm's does."""
+
+    def call():
+        write(str(path))
+        with path.open() as file:
+            os.fsync(file)
+
+    return call

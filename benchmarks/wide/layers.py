@@ -1,0 +1,238 @@
+"""The ops and the torch modules."""
+
+import torch
+from torch.nn import functional
+
+from benchmarks.measure import stepper
+from benchmarks.padded_hitanet import padded_hitanet, ragged_lengths, visits
+from benchmarks.wide.job import Job, agrees_with_plain_torch, beside_plain_torch
+from pytsm import nn, ops
+from pytsm.cli.contests import dense, series
+
+
+def uneven(batch, steps, kind="ragged"):
+    """Lengths: "ragged" averages a third of ``steps``."""
+    if kind == "one long":
+        return [steps] + [5] * (batch - 1)
+    return [steps] * batch if kind == "equal" else ragged_lengths(batch, steps / 3, steps)
+
+
+class Differentiable(Job):
+    """``prepare`` sets ``run``, which returns a tensor, and the ``leaves`` that it depends on."""
+
+    def _calls(self, train):
+        return beside_plain_torch(stepper(agrees_with_plain_torch(self.run), self.leaves, train))
+
+    def forward(self):
+        return self._calls(train=False)
+
+    def with_backward(self):
+        return self._calls(train=True)
+
+
+class GRUDOp(Differentiable):
+    title, axes = "ops.grud", "batch, steps, variables, hidden"
+    tiny, usual, tenfold = (1, 6, 3, 16), (40, 60, 30, 96), (400, 60, 30, 96)
+
+    def prepare(self, batch, steps, variables, hidden, kind="equal"):
+        self.x, self.times = series(batch, steps, variables)
+        self.lengths = None if kind == "equal" else torch.tensor(uneven(batch, steps, kind))
+        self.layer = nn.GRUD(variables, hidden)
+        self.leaves, self.run = list(self.layer.parameters()), self._run()
+
+    def _run(self):
+        given = self.layer.state_dict(keep_vars=True) | {"x": self.x, "times": self.times}
+        inputs = ops.grud.Inputs(**dict.fromkeys(ops.grud.Inputs._fields) | given)
+        return lambda: ops.grud.grud(inputs).output
+
+    def _calls(self, train):
+        calls = {"pytsm": stepper(agrees_with_plain_torch(self.run), self.leaves, train)}
+        for kind in (torch.nn.GRU, torch.nn.LSTM):
+            peer, run = dense(kind, self.x, self.layer.hidden_size)
+            calls[f"nn.{kind.__name__}"] = stepper(run, peer.parameters(), train)
+        return calls
+
+
+class GRUD(GRUDOp):
+    title = "nn.GRUD"
+    awkward = (
+        (1, 300, 23, 80),
+        (3, 77, 11, 150),
+        (67, 31, 1, 16),
+        (37, 29, 1000, 48),
+        (21, 23, 19, 1024),
+        (1, 50, 19, 1024),
+        (32, 1000, 12, 64, "one long"),
+    )
+
+    def _run(self):
+        return lambda: self.layer(self.x, self.times, self.lengths)[0]
+
+    def streamed_step(self):
+        x, times = self.x[:, :1].contiguous(), self.times[:, :1].contiguous()
+        gru = torch.nn.GRU(2 * x.shape[2], self.layer.hidden_size, batch_first=True)
+        both = torch.randn(len(x), 1, gru.input_size)
+        with torch.no_grad():
+            state, hidden = self.layer(x, times)[1], gru(both)[1]
+        return {
+            "pytsm": torch.no_grad()(lambda: self.layer(x, times, state=state)),
+            "nn.GRU": torch.no_grad()(lambda: gru(both, hidden)),
+        }
+
+
+class RaggedAttention(Differentiable):
+    title, axes = "ops.ragged_attention", "batch, steps, head width"
+    tiny, usual, tenfold = (1, 6, 8), (40, 90, 32), (400, 90, 32)
+    awkward = ((45, 19, 48, "equal"), (1, 3001, 24, "equal"), (32, 700, 16, "one long"))
+
+    def prepare(self, batch, steps, width, kind="ragged"):
+        self.lengths = torch.tensor(uneven(batch, steps, kind))
+        offsets = functional.pad(self.lengths.cumsum(0), (1, 0))
+        self.leaves = [torch.randn(int(offsets[-1]), 3, 4, width, requires_grad=True)]
+        self.run = lambda: ops.ragged_attention(*self.leaves, offsets)
+
+    def _calls(self, train):
+        rows = self.leaves[0].detach().split(self.lengths.tolist())
+        padded = torch.nn.utils.rnn.pad_sequence(rows, True).permute(2, 0, 3, 1, 4)
+        parts = [part.contiguous().requires_grad_() for part in padded]
+        real = torch.arange(padded.shape[3]) < self.lengths[:, None]
+        seen = None if real.all() else real[:, None, None]
+
+        def peer():
+            return functional.scaled_dot_product_attention(*parts, seen)
+
+        torch.testing.assert_close(self.run(), peer().transpose(1, 2)[real])
+        return {"pytsm": stepper(self.run, self.leaves, train), "SDPA": stepper(peer, parts, train)}
+
+
+class Pooling(Differentiable):
+    title, axes = "ops.time_aware_pooling", "batch, steps, width"
+    tiny, usual, tenfold = (1, 6, 16), (40, 90, 128), (400, 90, 128)
+
+    def prepare(self, batch, steps, width):
+        offsets = torch.tensor([0, *uneven(batch, steps)]).cumsum(0)
+        ages = torch.rand(int(offsets[-1]))
+        shapes = (len(ages), width), (batch, 64), (batch, 2), (width,), (64,), (64,), (64, 64), 64
+        self.leaves = hidden, *rest = [(0.1 * torch.randn(s)).requires_grad_() for s in shapes]
+        self.run = lambda: ops.time_aware_pooling(hidden, offsets, ages, *rest)[0]
+
+
+class TimeAwareAttention(Differentiable):
+    title, axes = "nn.TimeAwareAttention", "batch, steps, width"
+    tiny, usual, tenfold = (1, 6, 32), (40, 90, 128), (400, 90, 128)
+    awkward = (
+        (1, 23, 256, "equal"),
+        (29, 71, 108, "equal"),
+        (5, 21, 1024, "equal"),
+        (32, 700, 64, "one long"),
+    )
+
+    def prepare(self, batch, steps, width, kind="ragged"):
+        self.layer = nn.TimeAwareAttention(width)
+        self.inputs = visits(uneven(batch, steps, kind), width)
+        self.leaves = [self.inputs[0], *self.layer.parameters()]
+
+    def _calls(self, train):
+        runs = {
+            "pytsm": lambda: self.layer(*self.inputs)[0],
+            "padded SDPA": lambda: padded_hitanet(self.layer, *self.inputs)[0],
+        }
+        torch.testing.assert_close(*(run() for run in runs.values()), rtol=0, atol=1e-4)
+        return {name: stepper(run, self.leaves, train) for name, run in runs.items()}
+
+
+class HiTANet(Differentiable):
+    title, axes = "nn.HiTANet", "batch, visits, width"
+    tiny, usual, tenfold = (1, 6, 32), (40, 60, 128), (400, 60, 128)
+
+    def prepare(self, batch, steps, width):
+        _, times, lengths = visits(uneven(batch, steps), 1)
+        offsets = 4 * torch.arange(int(lengths.sum()) + 1)
+        model, codes = nn.HiTANet(2000, width=width), torch.randint(2000, (int(offsets[-1]),))
+        self.leaves = list(model.parameters())
+        self.run = lambda: model(codes, offsets, times, lengths)[0]
+
+
+class LeastSquares(Differentiable):
+    title, axes = "ops.least_squares_attention", "batch, steps, variables, width"
+    tiny, usual, tenfold = (1, 3, 3, 8), (50, 14, 30, 48), (500, 14, 30, 48)
+    awkward = ((33, 9, 1, 40), (5, 9, 1000, 24))
+
+    def prepare(self, batch, steps, variables, width):
+        shapes = (batch, steps, width), (batch, steps, variables), *[(variables, width)] * 2
+        self.leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        self.run = lambda: ops.least_squares_attention(*self.leaves)[0]
+
+
+class LeastSquaresAttention(LeastSquares):
+    title, awkward = "nn.LeastSquaresAttention", ()
+
+    def prepare(self, batch, steps, variables, width):
+        layer, x = (
+            nn.LeastSquaresAttention(variables, width, steps),
+            series(batch, steps, variables),
+        )
+        states = torch.randn(batch, steps, width, requires_grad=True)
+        self.leaves, self.run = [states, *layer.parameters()], lambda: layer(states, x[0]).pooled
+
+
+class CAMELOT(LeastSquares):
+    title, awkward = "nn.CAMELOT", ()
+
+    def prepare(self, batch, steps, variables, width):
+        model, x = nn.CAMELOT(variables, steps, width=width), series(batch, steps, variables)[0]
+        self.leaves = [*model.encoder.parameters(), *model.attention.parameters()]
+        self.run = lambda: model(x).cluster_logits
+
+
+class JointBinaryEmbedding(Differentiable):
+    title, axes = "nn.JointBinaryEmbedding, root_rank_loss", "batch, steps, variables"
+    tiny, usual, tenfold = (4, 6, 3), (50, 25, 20), (500, 25, 20)
+
+    def prepare(self, batch, steps, variables):
+        model, x = nn.JointBinaryEmbedding(variables), torch.randn(batch, steps, variables)
+        similar = torch.arange(batch) % 2 == torch.arange(batch)[:, None] % 2
+
+        def loss():
+            codes = model(x)
+            return nn.root_rank_loss(torch.cdist(codes, codes, p=1), similar)
+
+        self.leaves, self.run = list(model.parameters()), loss
+
+
+class GAIN(Differentiable):
+    title, axes = "nn.GAIN, TableGenerator", "rows, columns"
+    tiny, usual, tenfold = (1, 3), (500, 25), (5000, 25)
+
+    def prepare(self, rows, columns):
+        generator = nn.TableGenerator(columns)
+        generator.place_knots(torch.randn(100, columns))
+        self._wrap(generator, series(1, rows, columns)[0][0])
+
+    def _wrap(self, generator, *inputs):
+        model = nn.GAIN(inputs[0].shape[-1], generator=generator, hide_rate=0.2).eval()
+        self.run, self.leaves = lambda: model(*inputs), list(generator.parameters())
+
+
+class SeriesGAIN(GAIN):
+    title, axes = "nn.GAIN, SeriesGenerator", "batch, steps, variables"
+    tiny, usual, tenfold = (1, 6, 3), (20, 50, 25), (200, 50, 25)
+
+    def prepare(self, batch, steps, variables):
+        self._wrap(nn.SeriesGenerator(variables), *series(batch, steps, variables))
+
+
+JOBS = (
+    GRUDOp,
+    GRUD,
+    RaggedAttention,
+    Pooling,
+    TimeAwareAttention,
+    HiTANet,
+    LeastSquares,
+    LeastSquaresAttention,
+    CAMELOT,
+    JointBinaryEmbedding,
+    GAIN,
+    SeriesGAIN,
+)
