@@ -1,5 +1,3 @@
-#include <omp.h>
-
 #include "cpu/grud_cell.h"
 
 namespace pytsm::grud {
@@ -16,9 +14,9 @@ class Transposed {
         storage_(Panels::floats(gates * round_up(size), columns)),
         panels_{storage_.data(), gates * round_up(size)} {}
 
-  void pack(Packers& packers) const {
+  void pack(Team& team) const {
     for (int64_t gate = 0, padded = round_up(size_); gate < gates_; ++gate) {
-      if (!packers.take_turn()) continue;
+      if (!team.take_turn()) continue;
       pytsm::pack(weights_ + gate * size_ * columns_, size_, columns_, panels_, gate * padded);
       for (int64_t column = 0; column < columns_; column += kPanel) {
         std::fill_n(panels_.at(gate * padded + size_, column), (padded - size_) * kPanel, 0.f);
@@ -42,12 +40,12 @@ struct Weights {
         reset_update(in.parameters.weight_hh, 2, in.size, in.size),
         candidate(in.parameters.weight_hh + 2 * in.size * in.size, 1, in.size, in.size) {}
 
-  void pack(Format format, Packers packers) const {
+  void pack(Format format, Team team) const {
     const auto all = {&input, &reset_update, &candidate};
-    for (const Transposed* map : all) map->pack(packers);
-    packers.wait();
+    for (const Transposed* map : all) map->pack(team);
+    team.wait();
     if (format == Format::kFloats) return;
-    for (const Transposed* map : all) packers.pair(map->panels(), map->columns());
+    for (const Transposed* map : all) team.pair(map->panels(), map->columns());
   }
 
   const Transposed input, reset_update, candidate;
@@ -68,6 +66,7 @@ class BackwardPass : Cell {
         fed_(chunk_rows_, 2 * padded_),
         grad_gates_(chunk_rows_, 4 * padded_),
         grad_filled_(chunk_rows_, variables_),
+        mask_by_variable_(variables_, chunk_rows_),
         decay_x_sums_(2, variables_) {
     for (const auto& map : maps_) {
       sums_.emplace_back(map.depth(), map.gates * padded_);
@@ -201,15 +200,24 @@ class BackwardPass : Cell {
     if (paired)
       pair_rows(grad_gates_[0], grad_gates_.stride, {grad_gates_[0], grad_gates_.stride}, rows,
                 4 * padded_);
-    const auto add = [&](MapName name, const float* inputs, int64_t stride, int64_t first_gate) {
-      const int64_t depth = maps_[name].depth();
+    const auto add = [&](MapName name, const float* inputs, int64_t stride, int64_t first_gate,
+                         int64_t sparse = 0) {
+      const int64_t depth = maps_[name].depth() - sparse;
       if (paired) pair_rows(inputs, stride, {pairs_[0], pairs_.stride}, rows, depth);
-      matmul(paired ? Left{pairs_[0], 1, pairs_.stride} : Left{inputs, 1, stride},
-             {grad_gates_[0] + first_gate * padded_, grad_gates_.stride},
-             {sums_[name][0], sums_[name].stride}, depth, paired ? (rows + 1) / 2 : rows,
-             maps_[name].gates * padded_, Into::kAdd, plan_.format());
+      const Left left = paired ? Left{pairs_[0], 1, pairs_.stride} : Left{inputs, 1, stride};
+      plan_.for_columns(maps_[name].gates * padded_, [&](int64_t first, int64_t count) {
+        const Right gates{grad_gates_[0] + first_gate * padded_ + first, grad_gates_.stride};
+        const Result sums{sums_[name][0] + first, sums_[name].stride};
+        matmul(left, gates, sums, depth, paired ? (rows + 1) / 2 : rows, count, Into::kAdd,
+               plan_.format());
+        matmul_sparse({mask_by_variable_[0], mask_by_variable_.stride}, gates, sums.from(depth, 0),
+                      sparse, rows, count);
+      });
     };
-    add(kInput, features_[0], features_.stride, 0);
+    const int64_t sparse = sparse_features(rows);
+    transpose(mask().data, features_.stride, mask_by_variable_[0], mask_by_variable_.stride, rows,
+              sparse, true);
+    add(kInput, features_[0], features_.stride, 0, sparse);
     add(kResetUpdate, fed_[0], fed_.stride, 0);
     add(kCandidate, fed_[0] + padded_, fed_.stride, 2);
     add(kDecay, saved + layout_.delta, layout_.width, 3);
@@ -248,6 +256,7 @@ class BackwardPass : Cell {
   Rows fed_;          // [chunk] the inputs of kResetUpdate and kCandidate
   Rows grad_gates_;   // [chunk] of r, z, n and gh before their activations
   Rows grad_filled_;  // [chunk] of u after dropout
+  Rows mask_by_variable_;  // [variable] the chunk's mask, transposed
   Rows decay_x_sums_;
   std::vector<Rows> sums_;
 };
@@ -267,19 +276,18 @@ void gather(const std::vector<BackwardPass>& passes, Select sums, int64_t row, i
 
 // Writes this thread's part of the parameters' gradients.
 void write_gradients(const Inputs& in, const Parameters<float>& gradients,
-                     const std::vector<BackwardPass>& passes, int thread, int threads) {
+                     const std::vector<BackwardPass>& passes, Team team) {
   const auto all = maps(in, gradients);
-  int turn = 0;
   for (int name = 0; name < kMaps; ++name) {
     const auto sums = [&](const BackwardPass& pass) -> const Rows& { return pass.sums(name); };
     all[name].for_each_block(in.size, [&](float* gradient, auto depth, auto input, auto unit) {
-      if (turn++ % threads != thread) return;
+      if (!team.take_turn()) return;
       gather(passes, sums, input, depth, unit, in.size);
       const Rows& total = sums(passes[0]);
       transpose(total[input] + unit, total.stride, gradient, depth, depth, in.size, false);
     });
   }
-  if (!gradients.decay_x_weight || thread != 0) return;
+  if (!gradients.decay_x_weight || !team.take_turn()) return;
   const auto sums = [](const BackwardPass& pass) -> const Rows& { return pass.decay_x_sums(); };
   gather(passes, sums, 0, 2, 0, in.variables);
   std::copy_n(sums(passes[0])[0], in.variables, gradients.decay_x_weight);
@@ -291,17 +299,14 @@ void write_gradients(const Inputs& in, const Parameters<float>& gradients,
 void backward(const Inputs& inputs, const Backward& buffers, int threads) {
   const SavedLayout layout(inputs.variables, inputs.size);
   const float shares = real_steps(inputs) ? buffers.saved[layout.shares] : 1;
-  const Plan plan(inputs, shares >= 1 && shares <= inputs.batch ? int(shares) : 1);
+  const Plan plan(inputs, shares >= 1 && shares <= inputs.batch ? int(shares) : 1, threads);
   Passes<Weights, BackwardPass> passes(inputs, plan, buffers);
   prefer_huge_pages(buffers.grad_x, inputs.batch * inputs.steps * inputs.variables);
 
-#pragma omp parallel num_threads(threads) if (plan.shares() > 1)
-  {
-    passes.run();
-#pragma omp barrier
-    write_gradients(inputs, buffers.gradients, passes.all(), omp_get_thread_num(),
-                    omp_get_num_threads());
-  }
+  passes.run();
+  plan.on_all_threads([&](int thread, int threads) {
+    write_gradients(inputs, buffers.gradients, passes.all(), {thread, threads});
+  });
 }
 
 }  // namespace pytsm::grud

@@ -2,8 +2,6 @@
 // of what is saved, and the step from observations to the gates' inputs.
 #pragma once
 
-#include <omp.h>
-
 #include <array>
 #include <deque>
 
@@ -52,7 +50,7 @@ enum MapName { kInput, kResetUpdate, kCandidate, kDecay, kMaps };
 template <class Float>
 std::array<Map<Float>, kMaps> maps(const Inputs& inputs, const Parameters<Float>& p) {
   const int64_t d = inputs.variables, h = inputs.size;
-  return {{{3, {{{p.weight_ih, d}, {p.weight_mh, d}, {p.weight_dh, d}, {p.bias, 1}}}},
+  return {{{3, {{{p.weight_ih, d}, {p.weight_dh, d}, {p.bias, 1}, {p.weight_mh, d}}}},
            {2, {{{p.weight_hh, h}}}},
            {1, {{{p.weight_hh + 2 * h * h, h}}}},
            {1, {{{p.decay_h_weight, d}, {p.decay_h_bias, 1}}}}}};
@@ -90,11 +88,10 @@ inline void prefetch_row(const float* row, int64_t count) {
   for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(row + i);
 }
 
-// The threads that pack one copy of the weights. All of them make the same calls.
-class Packers {
+// Threads that share out pieces of work. All of them make the same calls.
+class Team {
  public:
-  static Packers alone() { return {0, 1}; }
-  static Packers team() { return {omp_get_thread_num(), omp_get_num_threads()}; }
+  Team(int thread = 0, int threads = 1) : thread_(thread), threads_(threads) {}
 
   // Whether the next piece of work is this thread's.
   bool take_turn() { return turn_++ % threads_ == thread_; }
@@ -116,7 +113,6 @@ class Packers {
   }
 
  private:
-  Packers(int thread, int threads) : thread_(thread), threads_(threads) {}
   const int thread_, threads_;
   int turn_ = 0;
 };
@@ -138,15 +134,15 @@ class Passes {
 
   const std::vector<Pass>& all() const { return passes_; }
 
-  // Every thread of the team calls this. It does not wait for the others at its end.
   void run() {
-    [[maybe_unused]] const FlushDenormals flush;
-    if (shared_) weights_[0].pack(plan_.format(), Packers::team());
-#pragma omp for schedule(static, 1) nowait
-    for (int share = 0; share < plan_.shares(); ++share) {
-      if (!shared_) weights_[share].pack(plan_.format(), Packers::alone());
-      passes_[share].run(share);
+    if (shared_) {
+      plan_.on_all_threads(
+          [&](int thread, int threads) { weights_[0].pack(plan_.format(), {thread, threads}); });
     }
+    plan_.for_each_share([&](int share) {
+      if (!shared_) weights_[share].pack(plan_.format(), Team());
+      passes_[share].run(share);
+    });
   }
 
  private:
@@ -184,16 +180,32 @@ class alignas(1024) Cell {
     load_row(per_variable_[2], inputs.parameters.decay_x_bias, variables_);
   }
 
-  // result = or += left * weights, in the plan's format.
-  void multiply(Left left, Panels weights, Result result, int64_t rows, int64_t columns,
-                Into into) const {
-    int64_t depth = weights.depth;
-    if (plan_.format() == Format::kPairs) {
+  // result = or += left * weights, in the plan's format. The last `sparse` inputs are mostly zero.
+  void multiply(Left left, Panels weights, Result result, int64_t rows, int64_t columns, Into into,
+                int64_t sparse = 0) const {
+    int64_t depth = weights.depth - sparse;
+    const Format format = plan_.format();
+    if (format == Format::kPairs) {
       pair_columns(left.data, left.row_stride, {pairs_[0], pairs_.stride}, rows, depth);
       left = {pairs_[0], pairs_.stride};
       depth = (depth + 1) / 2;
     }
-    matmul(left, weights, result, rows, depth, columns, into, plan_.format());
+    plan_.for_columns(columns, [&](int64_t first, int64_t count) {
+      const Right right = Right(weights).from(0, first);
+      matmul(left, right, result.from(0, first), rows, depth, count, into, format);
+      if (!sparse) return;
+      matmul_sparse({left.data + depth, left.row_stride}, right.from(depth, 0),
+                    result.from(0, first), rows, sparse, count);
+    });
+  }
+
+  // The mask, with which the features of a chunk end.
+  Left mask() const { return {features_[0] + in_.features() + 1 - variables_, features_.stride}; }
+
+  // How many of the features are worth multiplying as sparse: the mask's, or none.
+  int64_t sparse_features(int64_t rows) const {
+    const bool applies = in_.parameters.weight_mh && plan_.format() == Format::kFloats;
+    return applies && is_sparse(mask(), rows, variables_, 3 * padded_) ? variables_ : 0;
   }
 
   const float* mean() const { return per_variable_[0]; }
@@ -226,23 +238,23 @@ class alignas(1024) Cell {
     const float *const last = saved + layout_.last, *const delta = saved + layout_.delta;
     const int64_t count = variables_;
     float* to = features_[n];
-    const float* keep = keep_feature(i, 0);
-    const auto write_path = [&](auto feature) {
+    const auto write_path = [&](int path, auto feature) {
+      const float* const keep = keep_feature(i, path);
       for (int64_t d = 0; d < count; d += kLanes) store(to + d, feature(d) * load(keep + d));
-      to += count, keep += round_up(count);
+      to += count;
     };
     const auto seen = [&](int64_t d) {
       const Floats value = load_first(x + d, count - d);
       return value == value;
     };
-    write_path([&](int64_t d) {
+    write_path(0, [&](int64_t d) {
       const Floats value = load(last + d), centre = load(mean() + d);
       return seen(d) ? value : centre + decay_x(d, load(delta + d)) * (value - centre);
     });
-    if (in_.parameters.weight_mh)
-      write_path([&](int64_t d) { return seen(d) ? splat(1) : splat(0); });
-    if (in_.parameters.weight_dh) write_path([&](int64_t d) { return load(delta + d); });
-    *to = 1;
+    const bool masks = in_.parameters.weight_mh;
+    if (in_.parameters.weight_dh) write_path(1 + masks, [&](int64_t d) { return load(delta + d); });
+    *to++ = 1;
+    if (masks) write_path(1, [&](int64_t d) { return seen(d) ? splat(1) : splat(0); });
   }
 
   const Inputs in_;
@@ -251,7 +263,7 @@ class alignas(1024) Cell {
   const SavedLayout layout_;
   Rows per_variable_;  // mean, decay_x_weight, decay_x_bias
   Rows keep_;          // [slab] the three paths', then the state's
-  Rows features_;      // [chunk] u, m, delta as far as used, after dropout; then 1
+  Rows features_;      // [chunk] u, delta, 1 and m as far as used, after dropout
   Rows pairs_;         // [chunk] a product's left factor in bfloat16
 };
 

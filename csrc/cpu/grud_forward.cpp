@@ -18,26 +18,28 @@ class Weights {
     }
   }
 
-  void pack(Format format, Packers packers) const {
+  void pack(Format format, Team team) const {
     if (!packed_) return;
     for (int name = 0; name < kMaps; ++name) {
       maps_[name].for_each_block(size_, [&](auto weights, auto depth, auto input, auto unit) {
-        if (packers.take_turn()) pack_transposed(weights, size_, depth, panels_[name], input, unit);
+        if (team.take_turn()) pack_transposed(weights, size_, depth, panels_[name], input, unit);
       });
     }
-    packers.wait();
+    team.wait();
     if (format == Format::kFloats) return;
-    for (int name = 0; name < kMaps; ++name) packers.pair(panels_[name], columns(name));
+    for (int name = 0; name < kMaps; ++name) team.pair(panels_[name], columns(name));
   }
 
   bool packed() const { return packed_; }
   Panels panels(MapName name) const { return panels_[name]; }
   int64_t columns(int name) const { return maps_[name].gates * round_up(size_); }
 
-  void apply_unpacked(MapName name, Left left, Result result, int64_t rows, Into into) const {
+  // For `count` units of each gate, from unit `first` on.
+  void apply_unpacked(MapName name, Left left, Result result, int64_t rows, int64_t first,
+                      int64_t count, Into into) const {
     maps_[name].for_each_block(size_, [&](auto weights, auto depth, auto input, auto unit) {
-      matmul_transposed({left.data + input, left.row_stride}, weights,
-                        {result.data + unit, result.row_stride}, rows, depth, size_,
+      matmul_transposed({left.data + input, left.row_stride}, weights + first * depth,
+                        result.from(0, unit + first), rows, depth, count,
                         input ? Into::kAdd : into);
     });
   }
@@ -97,8 +99,13 @@ class ForwardPass : Cell {
   }
 
   void apply(MapName name, Left left, Result result, int64_t rows, Into into) const {
-    if (!weights_.packed()) return weights_.apply_unpacked(name, left, result, rows, into);
-    multiply(left, weights_.panels(name), result, rows, weights_.columns(name), into);
+    if (weights_.packed()) {
+      return multiply(left, weights_.panels(name), result, rows, weights_.columns(name), into,
+                      name == kInput ? sparse_features(rows) : 0);
+    }
+    plan_.for_columns(size_, [&](int64_t first, int64_t count) {
+      weights_.apply_unpacked(name, left, result, rows, first, count, into);
+    });
   }
 
   void start_row(int64_t i, int64_t row) {
@@ -216,13 +223,12 @@ int64_t saved_width(int64_t variables, int64_t size) { return SavedLayout(variab
 
 template <class Time>
 bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buffers, int threads) {
-  const Plan plan(inputs, worthwhile_shares(inputs, threads));
+  const Plan plan(inputs, worthwhile_shares(inputs, threads), threads);
   Passes<Weights, ForwardPass<Time>> passes(inputs, plan, clock, buffers);
   const SavedLayout layout(inputs.variables, inputs.size);
   prefer_huge_pages(buffers.output, inputs.batch * inputs.steps * inputs.size);
   prefer_huge_pages(buffers.saved, plan.real_steps() * layout.width);
 
-#pragma omp parallel num_threads(threads) if (plan.shares() > 1)
   passes.run();
   if (buffers.saved && plan.real_steps()) buffers.saved[layout.shares] = plan.shares();
   return std::ranges::all_of(passes.all(), [](const auto& pass) { return pass.good(); });

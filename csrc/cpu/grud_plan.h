@@ -2,7 +2,12 @@
 // between steps. It walks a slab of rows, longest first, through time; the rows still running at a
 // step are then always the first few, and padding costs nothing. Products that do not depend on the
 // state are taken over a chunk of several steps at once, which keeps their tiles full.
+//
+// Where a few rows meet large weights, each thread would mostly wait for those weights. One thread
+// then walks all the rows, and the others join it for the products, each on its own columns.
 #pragma once
+
+#include <omp.h>
 
 #include <algorithm>
 #include <numeric>
@@ -11,6 +16,7 @@
 
 #include "cpu/grud.h"
 #include "cpu/matmul.h"
+#include "cpu/workspace.h"
 
 namespace pytsm::grud {
 
@@ -65,9 +71,16 @@ inline int64_t real_steps(const Inputs& inputs) {
   return std::accumulate(inputs.lengths, inputs.lengths + inputs.batch, int64_t{0});
 }
 
+inline bool splits_columns(const Inputs& inputs, int threads) {
+  constexpr int64_t kLeastSize = 256, kUnitsPerRow = 128;
+  return threads > 1 && inputs.size >= kLeastSize &&
+         inputs.batch * kUnitsPerRow < threads * inputs.size;
+}
+
 // A thread pays for its start and for its own copy of the gradients only from some size on.
 inline int worthwhile_shares(const Inputs& inputs, int threads) {
   constexpr double kLeastMultiplyAdds = 200'000;
+  if (splits_columns(inputs, threads)) return 1;
   const double work = 3.0 * real_steps(inputs) * inputs.size * (inputs.features() + inputs.size);
   return std::max(1.0, std::min({1.0 * threads, 1.0 * inputs.batch, work / kLeastMultiplyAdds}));
 }
@@ -75,7 +88,12 @@ inline int worthwhile_shares(const Inputs& inputs, int threads) {
 // A fixed division of the rows into shares, so that sums over rows repeat exactly from run to run.
 class Plan {
  public:
-  Plan(const Inputs& inputs, int shares) : inputs_(inputs), shares_(shares), offsets_(shares + 1) {
+  Plan(const Inputs& inputs, int shares, int threads)
+      : inputs_(inputs),
+        splits_columns_(shares == 1 && splits_columns(inputs, threads)),
+        threads_(shares > 1 || splits_columns_ ? threads : 1),
+        shares_(shares),
+        offsets_(shares + 1) {
     std::vector<int64_t> order(inputs.batch);
     std::iota(order.begin(), order.end(), 0);
     if (inputs.lengths) {
@@ -102,6 +120,41 @@ class Plan {
   int shares() const { return shares_.size(); }
   int64_t real_steps() const { return offsets_.back(); }
 
+  // Calls work(thread, threads) on every thread, or on this one if no other is worth waking.
+  template <class Work>
+  void on_all_threads(Work work) const {
+    const auto flushed = [&](int thread, int threads) {
+      [[maybe_unused]] const FlushDenormals flush;
+      work(thread, threads);
+    };
+    if (threads_ == 1) return flushed(0, 1);
+#pragma omp parallel num_threads(threads_)
+    flushed(omp_get_thread_num(), omp_get_num_threads());
+  }
+
+  template <class Work>
+  void for_each_share(Work work) const {
+    if (splits_columns_) {
+      [[maybe_unused]] const FlushDenormals flush;
+      return work(0);
+    }
+    on_all_threads([&](int thread, int threads) {
+      for (int share = thread; share < shares(); share += threads) work(share);
+    });
+  }
+
+  // Calls product(first column, count) on whole panels of a result, from within a share's work.
+  template <class Product>
+  void for_columns(int64_t columns, Product product) const {
+    if (!splits_columns_) return product(0, columns);
+    on_all_threads([&](int thread, int threads) {
+      const int64_t panels = round_up(columns, kPanel) / kPanel;
+      const int64_t first = panels * thread / threads * kPanel;
+      const int64_t last = std::min(columns, panels * (thread + 1) / threads * kPanel);
+      if (first < last) product(first, last - first);
+    });
+  }
+
   // Calls visit(slab, its first row in `saved`, the row after its last).
   template <class Visit>
   void for_each_slab(int share, Visit visit) const {
@@ -117,6 +170,8 @@ class Plan {
 
  private:
   const Inputs& inputs_;
+  const bool splits_columns_;
+  const int threads_;
   std::vector<std::vector<int64_t>> shares_;
   std::vector<int64_t> offsets_;  // the real steps in all earlier shares
 };

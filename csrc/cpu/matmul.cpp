@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <utility>
 
 namespace pytsm {
@@ -132,6 +133,44 @@ void multiply(Left left, Right right, Result result, int64_t rows, int64_t depth
   }
 }
 
+constexpr int kSparseDepth = 64, kSparseVectors = 12;
+
+// Which of the first `count` values, at most kSparseDepth, are not zero.
+uint64_t nonzero_among(const float* values, int64_t count) {
+  uint64_t bits = 0;
+  for (int k = 0; k < count; k += kLanes) bits |= nonzero_bits(load_first(values + k, count - k)) << k;
+  return bits;
+}
+
+template <int kVectors>
+void sparse_rows(Left left, Right right, Result result, int64_t rows, int64_t depth) {
+  uint64_t next = nonzero_among(left.data, depth);
+  for (; rows > 0; --rows, left.data += left.row_stride, result.data += result.row_stride) {
+    // Found a row ahead, so that the end of the loop below, which no branch predictor can foresee,
+    // is known early.
+    uint64_t bits = next;
+    if (rows > 1) next = nonzero_among(left.data + left.row_stride, depth);
+    Floats sums[kVectors];
+#pragma GCC unroll 12
+    for (int v = 0; v < kVectors; ++v) sums[v] = load(result.data + v * kLanes);
+    for (; bits; bits &= bits - 1) {
+      const int k = std::countr_zero(bits);
+      const Floats factor = splat(left.data[k]);
+#pragma GCC unroll 12
+      for (int v = 0; v < kVectors; ++v) {
+        sums[v] += factor * load(right.from(k, v * kLanes).data + v % kPanelVectors * kLanes);
+      }
+    }
+#pragma GCC unroll 12
+    for (int v = 0; v < kVectors; ++v) store(result.data + v * kLanes, sums[v]);
+  }
+}
+
+template <int... kIndex>
+constexpr auto all_sparse_rows(std::integer_sequence<int, kIndex...>) {
+  return std::array{sparse_rows<kIndex + 1>...};
+}
+
 // The nearest bfloat16 in the upper half of each lane.
 Unsigned rounded(Floats value) { return (Unsigned(value) + 0x8000) & 0xffff0000; }
 
@@ -144,6 +183,34 @@ void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, 
     return multiply<Format::kPairs>(left, right, result, rows, depth, columns, into);
 #endif
   multiply<Format::kFloats>(left, right, result, rows, depth, columns, into);
+}
+
+void matmul_sparse(Left left, Right right, Result result, int64_t rows, int64_t depth,
+                   int64_t columns) {
+  static constexpr auto kRows = all_sparse_rows(std::make_integer_sequence<int, kSparseVectors>());
+  for (int64_t column = 0; rows > 0 && column < columns; column += kSparseVectors * kLanes) {
+    const int vectors = std::min<int64_t>(kSparseVectors, round_up(columns - column) / kLanes);
+    for (int64_t k = 0; k < depth; k += kSparseDepth) {
+      kRows[vectors - 1]({left.data + k, left.row_stride}, right.from(k, column),
+                         result.from(0, column), rows, std::min<int64_t>(kSparseDepth, depth - k));
+    }
+  }
+}
+
+bool is_sparse(Left left, int64_t rows, int64_t depth, int64_t columns) {
+  constexpr int kSampleStride = 5;
+  int64_t sampled = 0, nonzero = 0;
+  for (int64_t row = 0; row < rows; row += kSampleStride, ++sampled) {
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      const float* const values = left.data + row * left.row_stride + k;
+      nonzero += std::popcount(nonzero_bits(load_first(values, depth - k)));
+    }
+  }
+  // In rough cycles: a vector costs twice as much, and each block of a row has a fixed price.
+  const int64_t vectors = std::min<int64_t>(kSparseVectors, round_up(columns) / kLanes);
+  const int64_t blocks = sampled * round_up(depth, kSparseDepth) / kSparseDepth;
+  return nonzero * std::max<int64_t>(vectors, 4) + blocks * (30 + 2 * vectors) <
+         sampled * depth * vectors / 2;
 }
 
 bool has_fast_pairs() {

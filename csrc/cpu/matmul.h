@@ -28,6 +28,11 @@ struct Right {
   const float* data;
   int64_t row_stride;
   int64_t panel_stride = kPanel;
+
+  // The part from (row, column) on. `column` is a multiple of kPanel.
+  Right from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column / kPanel * panel_stride, row_stride, panel_stride};
+  }
 };
 
 // A right factor stored as panels of kPanel columns, each of which a product reads front to back.
@@ -48,6 +53,10 @@ struct Panels {
 struct Result {
   float* data;
   int64_t row_stride;
+
+  Result from(int64_t row, int64_t column) const {
+    return {data + row * row_stride + column, row_stride};
+  }
 };
 
 enum class Into { kReplace, kAdd };
@@ -60,6 +69,13 @@ enum class Format { kFloats, kPairs };
 // up to whole vectors: the rows of `right` and `result` must be that long.
 void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
             Into into = Into::kReplace, Format format = Format::kFloats);
+
+// result += left * right in float32, for a row-major `left` whose zeros are skipped.
+void matmul_sparse(Left left, Right right, Result result, int64_t rows, int64_t depth,
+                   int64_t columns);
+
+// Whether `left` has zeros enough for that to be faster than matmul.
+bool is_sparse(Left left, int64_t rows, int64_t depth, int64_t columns);
 
 // Whether this CPU multiplies pairs of bfloat16 as fast as single floats.
 bool has_fast_pairs();

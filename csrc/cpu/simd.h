@@ -62,6 +62,19 @@ inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 
 inline Floats abs(Floats value) { return Floats(Ints(value) & INT32_MAX); }
 
+// One bit for each lane that is not zero.
+inline uint64_t nonzero_bits(Floats value) {
+#ifdef __AVX512F__
+  return _mm512_cmpneq_ps_mask(value, Floats{});
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(value != 0));
+#else
+  uint64_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= (value[lane] != 0) << lane;
+  return bits;
+#endif
+}
+
 inline float sum(Floats value) {
   float total = 0;
   for (int lane = 0; lane < kLanes; ++lane) total += value[lane];
