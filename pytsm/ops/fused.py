@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any, ClassVar
 
 import torch
@@ -34,7 +35,7 @@ class FusedOp:
     """
 
     name: ClassVar[str]
-    arguments: ClassVar[str]  # as in a schema; the first is a tensor on the op's device
+    arguments: ClassVar[str]  # as in a schema; tensors first, and the very first on the op's device
     results: ClassVar[tuple[str, ...]]  # what the reference returns
     constant: ClassVar[tuple[str, ...]] = ()  # results that no `differentiable` argument affects
     extras: ClassVar[tuple[str, ...]] = ()  # further outputs of the kernel, for backward alone
@@ -70,8 +71,14 @@ class FusedOp:
         self._tensors = [name for name, kind in kinds.items() if kind.startswith("Tensor")]
         self._outputs = self.results + self.extras
         self._varying = [name for name in self.results if name not in self.constant]
-        self._later = [*self.kept, *(f"grad_{name}" for name in self._varying)]
+        self._later = [name for name in self._outputs if name in self.kept]
+        self._later += [f"grad_{name}" for name in self._varying]
         self._differentiable = frozenset(self.differentiable)
+        # Which outputs belong to each kind. Selecting by these is faster than by name.
+        self._is_kept, self._is_varying = (
+            [name in names for name in self._outputs] for names in (self.kept, self._varying)
+        )
+        self._is_constant = [not varies for varies in self._is_varying]
 
         forward, backward = f"pytsm::{self.name}", f"pytsm::{self.name}_backward"
         outputs = ", ".join("Tensor" for _ in self._outputs)
@@ -97,12 +104,12 @@ class FusedOp:
         compiling, meta = torch.compiler.is_compiling(), arguments[0].is_meta
         tracked = []
         if torch.is_grad_enabled():
-            named = zip(self._names, arguments, strict=False)
-            tracked = [name for name, a in named if isinstance(a, Tensor) and a.requires_grad]
+            named = zip(self._tensors, arguments, strict=False)
+            tracked = [name for name, a in named if a is not None and a.requires_grad]
         if not meta and (
             backend == "reference"
             or (torch.onnx.is_in_onnx_export() if compiling else transformed())
-            or any(name not in self.differentiable for name in tracked)
+            or (tracked and any(name not in self.differentiable for name in tracked))
         ):
             with without_autocast(arguments[0].device):
                 return self.reference(*arguments)
@@ -158,28 +165,27 @@ class FusedOp:
         return [named[name].new_empty(named[name].shape) for name in given[-1].split()]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        outputs = dict(zip(self._outputs, _wrapped(output), strict=True))
-        flags = ctx.flags = dict(zip(self._names, inputs, strict=True))
-        ctx.save_for_backward(*map(flags.pop, self._tensors), *map(outputs.get, self.kept))
-        ctx.mark_non_differentiable(*map(outputs.get, self.constant + self.extras))
+        outputs, count = _wrapped(output), len(self._tensors)
+        ctx.flags = inputs[count:]
+        ctx.save_for_backward(*inputs[:count], *compress(outputs, self._is_kept))
+        ctx.mark_non_differentiable(*compress(outputs, self._is_constant))
         ctx.set_materialize_grads(not self.absent_gradients)
 
     def _differentiate(self, ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
-        named = dict(zip(self._tensors, saved, strict=False), **ctx.flags)
-        given, kept = list(map(named.get, self._names)), saved[len(self._tensors) :]
-        upstream = tuple(map(dict(zip(self._outputs, upstream, strict=True)).get, self._varying))
-        needed = zip(self._names, ctx.needs_input_grad, strict=False)
-        wanted = [name for name, needs in needed if needs]
+        saved, count = ctx.saved_tensors, len(self._tensors)
+        given, kept = (*saved[:count], *ctx.flags), saved[count:]
+        upstream = tuple(compress(upstream, self._is_varying))
+        wanted = list(compress(self._names, ctx.needs_input_grad))
         gradients: Sequence[Tensor]
         if torch.is_grad_enabled() or transformed() or not self._differentiable.issuperset(wanted):
+            named = dict(zip(self._names, given, strict=True))
             gradients = self._through_reference(named, wanted, upstream)
         else:
-            if not named.get("save", True):  # exported under no_grad, and trained afterwards
+            if self.saves_on_demand and not given[-2]:  # exported under no_grad, and trained later
                 outputs = getattr(torch.ops.pytsm, self.name)(*given[:-2], True, given[-1])
-                kept = [outputs[self._outputs.index(name)] for name in self.kept]
+                kept = compress(outputs, self._is_kept)
             later = (*kept, *upstream)
-            if _plain((*saved, *upstream)) and not saved[0].is_meta:
+            if _plain(saved) and _plain(upstream) and not saved[0].is_meta:
                 gradients = self._backward(_runnable(given), later, wanted)
             else:
                 run = getattr(torch.ops.pytsm, f"{self.name}_backward")
