@@ -52,22 +52,24 @@ class Readers(Job):
 
         return {"pytsm": lambda: pytsm.read_visits(path, code="variable"), "pandas": with_pandas}
 
-    def _beside_read_csv(self, read, table, **options):
+    def _beside_read_csv(self, read, table, finish):
         table.to_csv(path := self.folder / "table.csv", index=False)
         return {
             "pytsm": lambda: read(path),
-            "pandas/c": lambda: pd.read_csv(path, **options),
-            "pandas/arrow": lambda: pd.read_csv(path, engine="pyarrow", **options),
+            "pandas/c": lambda: finish(pd.read_csv(path)),
+            "pandas/arrow": lambda: finish(pd.read_csv(path, engine="pyarrow")),
         }
 
     def read_table(self):
         table = pd.read_parquet(self._file("wide", ".parquet")).iloc[: self.rows // 10, 2:]
-        return self._beside_read_csv(pytsm.read_table, table)
+        return self._beside_read_csv(pytsm.read_table, table, lambda read: read)
 
     def read_labels(self):
         ids = pd.Series(range(self.rows // 10))
         table = pd.DataFrame({"id": "p" + ids.astype(str), "died": ids % 2})
-        return self._beside_read_csv(pytsm.read_labels, table, index_col="id")
+        return self._beside_read_csv(
+            pytsm.read_labels, table, lambda read: read.drop_duplicates().set_index("id")
+        )
 
 
 class Commands(Job):

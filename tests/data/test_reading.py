@@ -336,6 +336,18 @@ def test_a_plain_table(file):
         read_table(file("1.5,2.5\n3.5,4.5\n"))
 
 
+def test_a_late_cell_decides_a_column_of_fractions(file, monkeypatch):
+    monkeypatch.setattr(cursor, "BATCH_CELLS", 0)
+    early = "n,x\n" + "1,401.90\n" * 2000
+    assert read_table(file(early + "2,\n"))["x"].tolist()[-2] == 401.9
+    for late in ("2,038\n", "2,V10\n" * 600 + "2,E8\n" * 600 + "2,E9\n" * 600 + "3,V1\n3,V2\n"):
+        assert read_table(file(early + late))["x"][0] == "401.90"
+    with pytest.raises(ValueError, match=r"line 2002.*'high'"):
+        read_table(file(early + "2,high\n"))
+    with pytest.raises(ValueError, match=r"line 2002.*infinite"):
+        read_table(file(early + "2,1e999\n"))
+
+
 def test_bad_sources_and_arguments(file, tmp_path):
     with pytest.raises(FileNotFoundError):
         read_panel(tmp_path / "none-*.csv")

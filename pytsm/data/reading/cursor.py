@@ -92,6 +92,11 @@ class Cursor:
         with self._blaming(column):
             return self._times(self[column])
 
+    def spelled(self, column: str, absent: Sequence[str]) -> pa.Array:
+        """The column as text."""
+        with self._blaming(column):
+            return text.as_text(self[column], absent)
+
     def keys(self, column: str, absent: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
         """The column's distinct cells as text, and each row's place among them."""
         with self._blaming(column):
@@ -150,6 +155,7 @@ class Verdict:
     def __init__(self, column: str, argument: str) -> None:
         self._column, self._argument = column, argument
         self._numbers = self._words = 0
+        self._uncounted: list[pa.Array] = []
         self._first_word: Complaint | None = None
 
     def note(self, cells: Mixed) -> None:
@@ -157,11 +163,16 @@ class Verdict:
         self._words += cells.words
         self._first_word = self._first_word or cells.first_word
 
+    def note_numerals(self, cells: pa.Array) -> None:
+        """Takes a batch of nothing but numbers, and counts them only if a word turns up."""
+        self._uncounted.append(cells)
+
     def is_text(self) -> bool:
         if self._first_word is None:
             return False
         table, row, problem = self._first_word
-        if self._numbers >= self._words or (self._numbers and problem[1] in "<>"):
+        numbers = self._numbers + sum(len(cells.drop_null().unique()) for cells in self._uncounted)
+        if numbers >= self._words or (numbers and problem[1] in "<>"):
             raise ValueError(
                 f"{table.where(row)}, column {self._column!r}: {problem}. "
                 f"If the column holds categories, list it in {self._argument}=[...]"

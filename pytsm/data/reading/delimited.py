@@ -150,7 +150,7 @@ class DelimitedFile(Table):
 
 
 def _filled(cells: list[str]) -> bool:
-    return any(cell.strip() for cell in cells)
+    return any(map(str.strip, cells))
 
 
 def _records(lines: list[str], separator: str) -> Iterator[Record]:

@@ -6,12 +6,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pytsm.data import names
-from pytsm.data.reading.cursor import Cursor, Verdict
+from pytsm.data.reading.cursor import Cursor, Mixed, Verdict
 from pytsm.data.reading.ids import id_array, is_typed_text
 from pytsm.data.reading.sources import open_tables
-from pytsm.data.reading.text import ABSENT, Format, matches, plain
+from pytsm.data.reading.text import ABSENT, Format, matches, plain, present
 
 
 def read_table(
@@ -31,8 +32,9 @@ def read_labels(
 ) -> pd.Series | pd.DataFrame:
     """The column or columns ``label`` (by default all others), indexed by id for any ``fit``."""
     table = _read(source, id, label, (), Format(**format)).dropna(how="all")
-    repeats = table.reset_index(allow_duplicates=True).duplicated().to_numpy()
-    return table[~repeats].iloc[:, 0] if table.shape[1] == 1 else table[~repeats]
+    if not table.index.is_unique:
+        table = table[~table.reset_index(allow_duplicates=True).duplicated().to_numpy()]
+    return table.iloc[:, 0] if table.shape[1] == 1 else table
 
 
 def _read(
@@ -60,20 +62,19 @@ def _read(
             for part in parts:
                 part.add(cursor)
             if id is not None:
-                spelled, places = cursor.keys(id, ABSENT)
-                ids.append(spelled.to_numpy(zero_copy_only=False)[places])
+                ids.append(cursor.spelled(id, ABSENT))
                 text_ids |= is_typed_text(table, cursor[id])
-                filled.append(pd.notna(ids[-1]))
+                filled.append(present(ids[-1]))
             else:
                 filled.append(~(cursor.blank_rows() & bool(table.separator)))
     if not parts[0].batches:
         raise ValueError(f"{first.name} has no rows of data")
-    frame = pd.DataFrame({part.name: part.finish() for part in parts})
-    known = np.concatenate(filled)
-    if id is None:
-        return frame[known].reset_index(drop=True)
-    index = pd.Index(id_array(np.concatenate(ids)[known].tolist(), text_ids), name="id")
-    return frame[known].set_axis(index)
+    frame = pd.DataFrame({part.name: part.finish() for part in parts}, copy=False)
+    if not (known := np.concatenate(filled)).all():
+        frame = frame[known].reset_index(drop=True)
+    if id is not None:
+        frame.index = pd.Index(id_array(pa.concat_arrays(ids).drop_null(), text_ids), name="id")
+    return frame
 
 
 class _Column:
@@ -95,11 +96,17 @@ class _Column:
             cells = cells.cast(pa.int64()) if pa.types.is_integer(cells.type) else cells
             self.batches.append(cells.to_pandas(types_mapper=kinds.get))
             return
-        mixed = cursor.mixed(self.name, self.as_text)
-        self._verdict.note(mixed)
-        numerals = mixed.texts.filter(mixed.numbers == mixed.numbers)
+        if not self.as_text and (numbers := cursor.parser.fractions(cells)) is not None:
+            # Measurements seldom repeat, so finding the distinct ones would not pay.
+            self._verdict.note_numerals(cells)
+            mixed, self._whole = Mixed(cells, numbers, np.arange(len(cells)), 0, None), False
+            numerals = cells.filter(pc.starts_with(cells, "0"))
+        else:
+            mixed = cursor.mixed(self.name, self.as_text)
+            self._verdict.note(mixed)
+            numerals = mixed.texts.filter(mixed.numbers == mixed.numbers)
+            self._whole = self._whole and cursor.parser.look_whole(numerals)
         self._padded = self._padded or matches(numerals, r"0\d+").any().item()
-        self._whole = self._whole and cursor.parser.look_whole(numerals)
         self.batches.append(mixed)
 
     def finish(self) -> Any:

@@ -1,6 +1,5 @@
 """Numbers ids, variables and codes in order of first appearance."""
 
-import re
 from itertools import repeat
 from typing import Any
 
@@ -9,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pytsm.data.reading.table import Table
+from pytsm.data.reading.text import matches
 
-PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+PLAIN_INTEGER = "0|-?[1-9][0-9]{0,17}"
 
 
 class _Numbers(dict[str | None, int]):
@@ -57,11 +57,11 @@ def is_typed_text(table: Table, cells: pa.Array) -> bool:
     return not table.separator and kind in (pa.string(), pa.large_string(), pa.string_view())
 
 
-def id_array(keys: list[str], keep_text: bool) -> np.ndarray:
+def id_array(keys: pa.Array, keep_text: bool) -> np.ndarray:
     """Integers where that loses nothing, such as a leading zero; text otherwise."""
-    if not keep_text and all(map(PLAIN_INTEGER.fullmatch, keys)):
-        return np.array(list(map(int, keys)), np.int64)
-    return np.array(keys, object)
+    if not keep_text and all(matches(some, PLAIN_INTEGER).all() for some in (keys[:1], keys)):
+        keys = keys.cast(pa.int64())
+    return keys.to_numpy(zero_copy_only=False, writable=True)
 
 
 def grown(array: np.ndarray, size: int, fill: Any) -> np.ndarray:

@@ -52,6 +52,19 @@ class NumberParser:
             text.matches(numerals, f"[^{self._mark or '.'}eE]{{1,15}}|(?i:true|false)").all().item()
         )
 
+    def fractions(self, cells: pa.Array) -> np.ndarray | None:
+        """Floats, if the cells are empty or plain finite numbers, and some have a decimal point."""
+        if self._missing or not pa.types.is_string(cells.type) or not _holds(cells, "."):
+            return None
+        if self._mark != "." and self._separator != ",":  # 1.234 may be a thousand
+            return None
+        if (parsed := text.try_cast(cells, pa.float64())) is None:
+            return None
+        self._mark = self._mark or "."
+        numbers = parsed.to_numpy(zero_copy_only=False)
+        finite = np.count_nonzero(np.isfinite(numbers)) == len(cells) - cells.null_count
+        return numbers if finite and self._mark == "." else None
+
     def lenient(self, cells: pa.Array) -> tuple[np.ndarray, np.ndarray | None]:
         """Floats, and a mask of the cells that hold something else, if any do."""
         cells, is_text = text.plain(cells), None

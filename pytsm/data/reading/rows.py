@@ -120,7 +120,7 @@ class RowReader:
             columns = None if self._variable is None else self._number_variables(cursor)
             if self._variable is None:
                 values = cursor.numbers(self._values)
-                has_data = (values == values).any(axis=1)
+                has_data = None
             elif self._value is None:
                 assert columns is not None
                 has_data = columns >= 0
@@ -132,6 +132,9 @@ class RowReader:
                 has_data = values == values
                 self._require(cursor, self._variable, has_data & (columns < 0))
             times = self._count(cursor, series) if self.time is None else cursor.times(self.time)
+            if has_data is None:  # a wide row's values matter only if it lacks an id or a time
+                has_data = (series < 0) | ~times.known
+                has_data[has_data] = ~np.isnan(values[has_data]).all(axis=1)
             self._require(cursor, self._id, has_data & (series < 0))
             self._require(cursor, self.time, has_data & ~times.known)
             kept = has_data if self._value else times.known & (series >= 0)
@@ -204,7 +207,7 @@ class RowReader:
     def ids(self) -> np.ndarray:
         if not len(self.series):
             raise ValueError(f"{self.tables[0].name} has no rows of data")
-        return id_array(self.series.keys(), self._text_ids)
+        return id_array(pa.array(self.series.keys()), self._text_ids)
 
     def variables(self) -> tuple[tuple[str, ...], np.ndarray]:
         """Their names, and the place among them of each number that ``read`` gave."""
