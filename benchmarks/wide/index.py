@@ -109,6 +109,7 @@ class Changes(Job):
         index = kind(64)
         for piece in pieces:
             index.add(piece)
+        bool(index)  # pytsm joins small adds at the next look
         return index
 
     def _adding(self, pieces):

@@ -54,11 +54,16 @@ class Contents:
         pairs = zip(self.segments, self.starts.tolist(), strict=False)
         return all("ids" not in s.arrays and s.lowest_id == start for s, start in pairs)
 
-    def adding(self, batch: Batch) -> Self:
+    @functools.cached_property
+    def takes_bare_codes(self) -> bool:
+        """Whether adding codes alone, however many, cannot be refused."""
+        return not self.layout and self.next_id < MAX_ID // 2
+
+    def adding(self, batch: Batch, copy: bool = True) -> Self:
         batch = checked(batch, self.bits // 8)
         if not len(batch.codes):
             return self
-        added = Segment.of(batch, self.next_id)
+        added = Segment.of(batch, self.next_id, copy)
         # Joining runs of like size copies each row a logarithmic number of times.
         return self.extended(added).compacted(growth=2)
 

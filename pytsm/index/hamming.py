@@ -5,12 +5,15 @@ import threading
 from collections.abc import Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from pytsm.index import search, storage
 from pytsm.index.contents import Contents
-from pytsm.index.records import Batch, as_integers
+from pytsm.index.records import Batch, as_bytes, as_integers
 from pytsm.index.searchable import Searchable, empty_contents
+
+_WAITING_BYTES, _WAITING_ADDS = 1 << 17, 256  # so the next reader joins at most 32 MB
 
 
 class HammingIndex(Searchable):
@@ -20,8 +23,12 @@ class HammingIndex(Searchable):
     add, remove, optimize or save. ``notes`` is a dict of your own, saved as JSON with the rows.
     """
 
+    _joined: Contents
+
     def __init__(self, bits: int, *, encoder: str | None = None) -> None:
         super().__init__(empty_contents(bits), encoder, {})
+        self._waiting: list[np.ndarray] = []  # small adds of bare codes, not yet in the contents
+        self._joining = threading.Lock()
         self._seen: storage.Seen = {}
         self._changing = threading.Lock()
         self._copy: search.DeviceCopy | None = None
@@ -31,7 +38,23 @@ class HammingIndex(Searchable):
         return kept | {"notes": dict(self.notes), "_seen": dict(self._seen)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _changing=threading.Lock(), _copy=None)
+        HammingIndex.__init__(self, state["_contents"].bits)
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    @property
+    def _contents(self) -> Contents:
+        if self._waiting:
+            with self._joining:
+                if count := len(self._waiting):
+                    codes = np.concatenate(self._waiting[:count])
+                    self._joined = self._joined.adding(Batch(codes), copy=False)
+                    del self._waiting[:count]
+        return self._joined
+
+    @_contents.setter
+    def _contents(self, contents: Contents) -> None:
+        self._joined = contents
 
     def _find(
         self, contents: Contents, kind: str, asked: search.Question, reach: int
@@ -58,6 +81,11 @@ class HammingIndex(Searchable):
         """
         self._check_encoder(encoder)
         with self._changing:
+            joined = self._joined
+            if ids is times is groups is payload is None and joined.takes_bare_codes:
+                codes = as_bytes("codes", codes, joined.bits // 8)
+                if codes.nbytes <= _WAITING_BYTES and len(self._waiting) < _WAITING_ADDS:
+                    return self._waiting.append(codes.copy())
             self._contents = self._contents.adding(Batch(codes, ids, times, groups, payload))
 
     def remove(self, ids: Any) -> int:

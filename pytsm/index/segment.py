@@ -38,10 +38,22 @@ def _native() -> Any:
     return backends.module(backend) if backend in backends.instruction_sets() else None
 
 
+def _bitmap(values: np.ndarray, first: int, count: int) -> np.ndarray:
+    """Marks which of the ``count`` numbers from ``first`` on are among the values."""
+    bitmap = np.zeros((count + 7) // 8, np.uint8)
+    if native := _native():
+        native.hamming_mark({"values": values, "bitmap": bitmap}, len(values), first, count)
+    else:
+        places = values[(values >= first) & (values - first < count)] - first
+        np.bitwise_or.at(bitmap, places >> 3, (1 << (places & 7)).astype(np.uint8))
+    return bitmap
+
+
 class _IdOrder:
     """Looks up ids that stand in no order. Sorting them all pays only after many lookups."""
 
-    _SIEVINGS, _SIEVE_SIZE, _CHUNK = 16, 1048573, 1 << 16  # a prime, as ids may share low bits
+    _SIEVINGS, _FEW, _CHUNK = 16, 8, 1 << 16
+    _SIEVE_SIZE = 1048573  # a prime, as ids may share low bits
 
     def __init__(self) -> None:
         self._lookups = 0
@@ -56,13 +68,18 @@ class _IdOrder:
             order = np.argsort(ids)
             self._sorted = ids[order], order
             return self._sorted
+        rows = np.flatnonzero(self._maybe_wanted(ids, wanted))
+        rows = rows[np.argsort(ids[rows])]
+        return ids[rows], rows
+
+    def _maybe_wanted(self, ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+        if len(wanted) <= self._FEW:
+            return np.isin(ids, wanted, kind="sort")  # which compares with each in turn
         sieve, size = np.zeros(self._SIEVE_SIZE, bool), self._SIEVE_SIZE
         sieve[wanted % size] = True
         chunks = np.array_split(ids, len(ids) // self._CHUNK)
         # NumPy divides by a constant several times faster than it takes a remainder.
-        rows = np.flatnonzero(np.concatenate([sieve[own - own // size * size] for own in chunks]))
-        rows = rows[np.argsort(ids[rows])]
-        return ids[rows], rows
+        return np.concatenate([sieve[own - own // size * size] for own in chunks])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,7 +108,7 @@ class Segment:
                 raise ValueError("default ids would pass 2**63 - 1; give ids")
         else:
             lowest, highest = int(ids.min()), int(ids.max())
-            ascend = bool((ids[1:] > ids[:-1]).all())
+            ascend = lowest == ids[0].item() and bool((ids[1:] > ids[:-1]).all())
             if ascend and highest - lowest == count - 1:
                 batch = batch._replace(ids=None)
         named = batch._asdict().items()
@@ -175,7 +192,11 @@ class Segment:
     def repeated_id(self) -> int | None:
         if self.ids_ascend:
             return None
-        ids = np.sort(self.arrays["ids"])
+        ids, span = self.arrays["ids"], self.highest_id - self.lowest_id + 1
+        dense = span <= 64 * len(ids)  # then a bitmap is no larger than the ids, and beats a sort
+        if dense and np.bitwise_count(_bitmap(ids, self.lowest_id, span)).sum() == len(ids):
+            return None
+        ids = np.sort(ids)
         return next(map(int, ids[1:][ids[1:] == ids[:-1]]), None)
 
     def find(self, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -202,12 +223,7 @@ class Segment:
         return self._marked(ids, self.lowest_id)
 
     def _marked(self, values: np.ndarray, first: int) -> np.ndarray:
-        bitmap = np.zeros((len(self) + 7) // 8, np.uint8)
-        if native := _native():
-            native.hamming_mark({"values": values, "bitmap": bitmap}, len(values), first, len(self))
-        else:
-            rows = values[(values >= first) & (values - first < len(self))] - first
-            np.bitwise_or.at(bitmap, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
+        bitmap = _bitmap(values, first, len(self))
         if "live" in self.arrays:
             bitmap &= self.arrays["live"]
         return bitmap

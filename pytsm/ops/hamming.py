@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from pytsm.ops import backends, hamming_cuda
+from pytsm.ops.ragged import can_read
 
 MAX_BITS = 32768
 _REFERENCE_CELLS = 1 << 24  # the largest piece of the distance matrix that the reference holds
@@ -166,6 +167,13 @@ _register("topk", "(Tensor, Tensor)")
 _register("within", "(Tensor, Tensor, Tensor)")
 
 
+def _call(kind: str, *arguments: Any) -> Any:
+    """Skips the dispatcher, which takes longer than a small scan, unless the call is traced."""
+    if can_read(arguments[0]) and can_read(arguments[1]):
+        return _run(kind, *arguments)
+    return getattr(torch.ops.pytsm, f"hamming_{kind}")(*arguments)
+
+
 def hamming_topk(
     queries: Tensor, codes: Tensor, k: int, filters: Filters = NO_FILTERS
 ) -> tuple[Tensor, Tensor]:
@@ -174,7 +182,7 @@ def hamming_topk(
     Returns int32 distances and int64 rows, both [Q,k], padded with bits + 1 and -1.
     """
     _check(queries, codes, filters)
-    return torch.ops.pytsm.hamming_topk(queries, codes, whole_number("k", k, 1), *filters)
+    return _call("topk", queries, codes, whole_number("k", k, 1), *filters)
 
 
 def hamming_within(
@@ -186,4 +194,4 @@ def hamming_within(
     """
     _check(queries, codes, filters)
     radius = min(whole_number("radius", radius, 0), 8 * codes.shape[1])
-    return torch.ops.pytsm.hamming_within(queries, codes, radius, *filters)
+    return _call("within", queries, codes, radius, *filters)

@@ -192,6 +192,28 @@ def test_many_small_adds_make_few_segments():
     assert sum(segment.size for segment in index._contents.segments) == 8000
 
 
+def test_small_adds_are_copies_and_keep_their_place():
+    codes, index = uniform(600), HammingIndex(64)
+    buffer = np.empty((2, 8), np.uint8)
+    for first in range(0, 598, 2):
+        buffer[:] = codes[first : first + 2]
+        index.add(buffer)
+    with pytest.raises(ValueError, match="same columns"):
+        index.add(codes[598:], times=0)
+    index.add(codes[598:599], ids=[598])
+    index.add(codes[599:])
+    for each in (pickle.loads(pickle.dumps(index)), index):
+        assert_finds(each, {"codes": codes}, codes[::50])
+
+
+@pytest.mark.parametrize("spacing", [1, 1000])
+def test_a_repeat_among_shuffled_ids(spacing):
+    ids = spacing * np.random.default_rng(0).permutation(500)
+    ids[-1] = ids[3]
+    with pytest.raises(ValueError, match=f"{ids[3]} is given twice"):
+        HammingIndex(64).add(uniform(500), ids)
+
+
 TWO = uniform(2)
 
 
