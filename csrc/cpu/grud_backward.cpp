@@ -249,13 +249,13 @@ class BackwardPass : Cell {
   const Weights& weights_;
   const Backward io_;
   const std::array<Map<const float>, kMaps> maps_;
-  Rows grad_hidden_;  // [slab]
-  Rows grad_last_;    // [slab]
-  Rows decayed_;      // [slab] hd
-  Rows grad_fed_;     // [slab] the result of the last recurrent product
-  Rows fed_;          // [chunk] the inputs of kResetUpdate and kCandidate
-  Rows grad_gates_;   // [chunk] of r, z, n and gh before their activations
-  Rows grad_filled_;  // [chunk] of u after dropout
+  Rows grad_hidden_;       // [slab]
+  Rows grad_last_;         // [slab]
+  Rows decayed_;           // [slab] hd
+  Rows grad_fed_;          // [slab] the result of the last recurrent product
+  Rows fed_;               // [chunk] the inputs of kResetUpdate and kCandidate
+  Rows grad_gates_;        // [chunk] of r, z, n and gh before their activations
+  Rows grad_filled_;       // [chunk] of u after dropout
   Rows mask_by_variable_;  // [variable] the chunk's mask, transposed
   Rows decay_x_sums_;
   std::vector<Rows> sums_;

@@ -138,7 +138,8 @@ constexpr int kSparseDepth = 64, kSparseVectors = 12;
 // Which of the first `count` values, at most kSparseDepth, are not zero.
 uint64_t nonzero_among(const float* values, int64_t count) {
   uint64_t bits = 0;
-  for (int k = 0; k < count; k += kLanes) bits |= nonzero_bits(load_first(values + k, count - k)) << k;
+  for (int k = 0; k < count; k += kLanes)
+    bits |= nonzero_bits(load_first(values + k, count - k)) << k;
   return bits;
 }
 

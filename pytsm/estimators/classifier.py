@@ -193,7 +193,7 @@ class EncoderClassifier(Classifier):
     def _fit(self, X: Any, y: Any, rng: np.random.Generator, groups: Any = None) -> None:
         self._learn_inputs(X)
         targets = self._learn_labels(X, y)
-        inputs = self._inputs(X)
+        inputs = self._inputs(X).for_many_passes()
         splits = self._splits(self._groups(X, inputs.data, groups), targets, rng, self.n_members)
         self.history_: list[History] = []
         for member, (training, validation) in zip(self._start(), splits, strict=True):

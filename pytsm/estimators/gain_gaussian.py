@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from scipy.special import ndtri
 
 from pytsm.nn.gain import ERROR_QUANTILE
@@ -31,7 +32,9 @@ def _conditionals(
         for rows in np.array_split(alike, min(len(alike), -(-len(alike) * k * k // _CHUNK))):
             gaps = np.nonzero(missing[rows])[1].reshape(-1, k)
             covariance = np.linalg.inv(precision[gaps[:, :, None], gaps[:, None, :]])
-            pull = np.take_along_axis(centered[rows] @ precision, gaps, 1)
+            # NumPy's product would leave its own threads spinning beside the network's.
+            pulls = torch.from_numpy(centered[rows]) @ torch.tensor(precision)
+            pull = np.take_along_axis(pulls.numpy(), gaps, 1)
             centered[rows[:, None], gaps] = -(covariance @ pull[..., None])[..., 0]
             yield rows[:, None], gaps, covariance
 

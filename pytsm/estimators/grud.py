@@ -1,5 +1,6 @@
 """GRUDClassifier: risk from irregular, incomplete series."""
 
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -9,17 +10,22 @@ from torch import Tensor, nn
 
 from pytsm.estimators.classifier import Dropout, EncoderClassifier
 from pytsm.estimators.encoders import Encoder, GRUDEncoder
-from pytsm.estimators.inputs import Batch
+from pytsm.estimators.inputs import Batch, Inputs
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Whole
 from pytsm.estimators.scaling import Scaling
 from pytsm.nn.linear import Linear
 from pytsm.nn.summary import summarize
 
 Variant = Literal["decay", "mean", "forward", "simple", "simple_no_mask", "simple_no_gaps"]
+_STATISTICS = 7  # that summarize gives for each variable
+
+
+def _summary_and_static(batch: Batch) -> Tensor:
+    return torch.cat([summarize(batch.x, batch.lengths).flatten(1), batch.static], 1)
 
 
 class _StateAndSummary(GRUDEncoder):
-    """GRU-D's last state, beside a dense layer on statistics of each variable."""
+    """GRU-D's last state, beside a dense layer on a batch's ``_summary_and_static``."""
 
     def __init__(self, scaling: Scaling, summary_size: int, **options: Any) -> None:
         super().__init__(scaling, **options)
@@ -40,7 +46,7 @@ class _StateAndSummary(GRUDEncoder):
         if summary_size:
             self.summary = nn.Sequential(
                 Dropout(self.layer.dropout),
-                Linear(7 * variables + scaling.static_size, summary_size),
+                Linear(_STATISTICS * variables + scaling.static_size, summary_size),
                 nn.GELU(),
             )
             self.width += summary_size
@@ -48,11 +54,11 @@ class _StateAndSummary(GRUDEncoder):
     def forward(self, batch: Batch) -> Tensor:
         if self.time_unit:
             batch = batch._replace(times=batch.times / self.time_unit)
-        state = super().forward(batch)
         if self.summary is None:
-            return state
-        features = torch.cat([summarize(batch.x, batch.lengths).flatten(1), batch.static], 1)
-        return torch.cat([state, self.summary(features)], 1)
+            return super().forward(batch)
+        static = batch.static[:, _STATISTICS * self.layer.input_size :]
+        state = super().forward(batch._replace(static=static))
+        return torch.cat([state, self.summary(batch.static)], 1)
 
 
 class GRUDClassifier(EncoderClassifier):
@@ -96,6 +102,10 @@ class GRUDClassifier(EncoderClassifier):
             num_layers=self.num_layers,
             bidirectional=self.bidirectional,
         )
+
+    def _inputs(self, X: Any) -> Inputs:
+        summarised = getattr(self, "options_", vars(self))["summary_size"] > 0
+        return replace(super()._inputs(X), describe=_summary_and_static if summarised else None)
 
     def _settings(self) -> dict[str, Any]:
         return {"max_gradient_norm": 1.0, "averaging": 0.2}

@@ -1,8 +1,8 @@
 """Scaled series as batches of tensors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ Batch = Any
 _TRAINING_CELLS = 1 << 24  # very long or very wide rows make smaller batches, to bound the memory
 _PREDICTION_ROWS = 1024
 _PREDICTION_CELLS = 1 << 21  # keeps a batch's values within the cache
+_REMEMBERED_CELLS = 1 << 25
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Inputs:
     static: np.ndarray  # float32 [rows, Scaling.static_size]
     time_scale: float
     device: torch.device
+    # Gives what stands in a batch as `static`, where that is more than the static features.
+    describe: Callable[[Batch], Tensor] | None = field(default=None, kw_only=True)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -37,7 +40,17 @@ class Inputs:
     def batch(self, rows: np.ndarray) -> Batch:
         arrays = self.data.batch(rows)
         arrays = arrays._replace(times=arrays.times / self.time_scale, static=self.static[rows])
-        return arrays._make(torch.from_numpy(array).to(self.device) for array in arrays)
+        batch = arrays._make(torch.from_numpy(array).to(self.device) for array in arrays)
+        return batch._replace(static=self.describe(batch)) if self.describe else batch
+
+    def for_many_passes(self) -> Self:
+        """The same batches, with ``describe`` done once for each row if its results fit."""
+        if self.describe is None:
+            return self
+        if len(self) * self.batch(np.arange(0)).static.shape[1] > _REMEMBERED_CELLS:
+            return self
+        static = self.map(lambda batch: batch.static).cpu().numpy()
+        return replace(self, static=static, describe=None)
 
     def shuffled(self, rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
         """One epoch's batches of ``rows``, each of rows of like length."""

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from pytsm.nn.linear import Linear
 from pytsm.nn.lstm import LSTM
 from pytsm.ops.summary import observed_cells
 
@@ -53,9 +54,9 @@ class JointEncoder(nn.Module):
         self.cnn = nn.Sequential(
             *layers,
             nn.Flatten(),
-            nn.Linear(64 * side * side, _DENSE),
+            Linear(64 * side * side, _DENSE),
             nn.ReLU(),
-            nn.Linear(_DENSE, _DENSE),
+            Linear(_DENSE, _DENSE),
         )
 
     def forward(

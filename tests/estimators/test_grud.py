@@ -25,6 +25,13 @@ def small(**options):
     return pytsm.GRUDClassifier(**quick | options)
 
 
+def test_summaries_too_large_to_remember_give_the_same_model(monkeypatch):
+    panel, y = small_cohort()
+    remembered = small().fit(panel, y).predict_proba(panel)
+    monkeypatch.setattr("pytsm.estimators.inputs._REMEMBERED_CELLS", 0)
+    np.testing.assert_array_equal(small().fit(panel, y).predict_proba(panel), remembered)
+
+
 def test_a_variable_that_is_never_observed():
     """Nothing was learned about it, so seeing it later changes nothing."""
     panel, y = small_cohort()

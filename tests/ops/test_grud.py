@@ -53,6 +53,28 @@ def test_variants_over_many_slabs_and_chunks(instruction_set, variant, threads, 
     assert_matches_reference(random_inputs(150, 11, 19, 33, variant), variant == "forward")
 
 
+@pytest.mark.parametrize("variant", ["decay", "simple"])
+@pytest.mark.parametrize("sizes", [(60, 9, 37, 64), (7, 30, 150, 85), (2, 70, 65, 260)])
+def test_mostly_missing_values_beside_a_full_stretch(instruction_set, variant, sizes):
+    """The mask's products are sparse in some chunks and dense in others."""
+    inputs = random_inputs(*sizes, variant)
+    inputs.x[torch.rand_like(inputs.x) < 0.8] = NAN
+    inputs.x[:, 3:6] = 0.5
+    assert_matches_reference(inputs)
+
+
+@pytest.mark.parametrize("threads", [2, 3, 9])
+@pytest.mark.parametrize("sizes", [(1, 1, 5, 300), (3, 40, 70, 273)])
+def test_threads_that_share_a_wide_cell_change_no_bit(instruction_set, sizes, threads, set_threads):
+    inputs = random_inputs(*sizes, ragged=sizes[0] > 1)
+    inputs.x[torch.rand_like(inputs.x) < 0.8] = NAN
+    set_threads(1)
+    alone = results_and_gradients(grud, inputs)
+    set_threads(threads)
+    torch.testing.assert_close(results_and_gradients(grud, inputs), alone, rtol=0, atol=0)
+    assert_matches_reference(inputs)
+
+
 def test_one_long_row_among_short_ones(instruction_set):
     inputs = random_inputs(4, 250, 5, 16)._replace(lengths=torch.tensor([2, 250, 0, 97]))
     assert_matches_reference(inputs)
@@ -62,10 +84,13 @@ def test_one_long_row_among_short_ones(instruction_set):
     sizes=st.tuples(st.integers(0, 20), st.integers(0, 12), st.integers(1, 70), st.integers(1, 70)),
     variant=st.sampled_from(list(VARIANTS)),
     extras=st.tuples(st.booleans(), st.booleans(), st.booleans()),
+    hidden=st.sampled_from([0, 0.9]),
     seed=st.integers(0, 1000),
 )
-def test_any_shape(instruction_set, sizes, variant, extras, seed):
-    assert_matches_reference(random_inputs(*sizes, variant, *extras, seed), variant == "forward")
+def test_any_shape(instruction_set, sizes, variant, extras, hidden, seed):
+    inputs = random_inputs(*sizes, variant, *extras, seed)
+    inputs.x[torch.rand_like(inputs.x) < hidden] = NAN
+    assert_matches_reference(inputs, variant == "forward")
 
 
 def test_repeats_exactly(set_threads):

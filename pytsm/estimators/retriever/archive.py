@@ -24,6 +24,7 @@ from pytsm.ops.collapse import collapse
 _INLINE_BYTES = 1 << 30
 _CANDIDATE_BYTES = 1 << 26  # held at a time, over all the queries in hand
 _CODES_PER_CANDIDATE = 4096  # that a scan reads in the time that one candidate takes to handle
+_CANDIDATES_PER_CALL = 1024  # that are handled in the time that asking again takes
 
 
 def entries(catalog: Catalog, data: Sequences, embeddings: np.ndarray) -> Batch:
@@ -98,10 +99,11 @@ class Archive:
             filters["before"] = np.where(starts == NEVER, -NEVER, starts)
 
         # Overlapping candidates collapse, so nobody knows how many make k hits. Queries that fall
-        # short ask again for more. A large history starts with spares, which cost less than a scan.
+        # short ask again for more. Spares are taken at once while they cost less than that.
         count = wanted.rerank or 0
         if wanted.collapse and not wanted.rerank:
-            count = min(64 * wanted.k, stored // _CODES_PER_CANDIDATE)
+            spares = max(stored // _CODES_PER_CANDIDATE, _CANDIDATES_PER_CALL // max(len(data), 1))
+            count = min(64 * wanted.k, spares)
         count, pending = max(count, wanted.k), np.arange(len(data))
         size = 64 + 6 * embeddings.shape[1] * self.catalog.embedded
         found: list[dict[str, np.ndarray]] = []
