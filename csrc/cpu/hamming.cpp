@@ -1,6 +1,7 @@
 // Divides a search among tables, scans and threads.
 #include "cpu/hamming.h"
 
+#include <cmath>
 #include <exception>
 #include <functional>
 #include <limits>
@@ -66,12 +67,18 @@ double selection_cost(const Search& search, int64_t rows) {
   return 500 + (by_radius ? 0 : 20 * std::min<double>(4. * search.k, rows));
 }
 
-// Searches for the queries [first, first + count) on up to `threads` threads.
+// One of a search's queries, and how far from it to look.
+struct Asked {
+  int64_t query;
+  int radius;
+};
+
+// Searches for some queries on up to `threads` threads. It delivers by their place among those.
 template <int kWidth>
 class GroupSearch {
  public:
-  GroupSearch(const Search& search, int64_t first, int64_t count, int threads)
-      : search_(search), first_(first), count_(count), threads_(threads) {}
+  GroupSearch(const Search& search, std::span<const Asked> asked, int threads)
+      : search_(search), asked_(asked), count_(asked.size()), threads_(threads) {}
 
   void run(const Deliver& deliver) {
     probe();
@@ -96,7 +103,7 @@ class GroupSearch {
       for (int part = 1; part < parts; ++part) {
         selection.add_later_rows(scanned[part][query].selection);
       }
-      deliver(first_ + query, with_probed(query, std::move(selection).sorted()));
+      deliver(query, with_probed(query, std::move(selection).sorted()));
     });
   }
 
@@ -115,7 +122,7 @@ class GroupSearch {
                                                    : cost::scan_row(search_.width, count_) /
                                                          std::max<int64_t>(count_, threads_);
     parallel_for(count_, threads_, [&](int64_t query) {
-      Prober<kWidth> prober(search_, first_ + query);
+      Prober<kWidth> prober(search_, asked_[query].query);
       for (size_t i = 0; i < segments.size(); ++i) {
         settled_[query * segments.size() + i] =
             segments[i].table_count && prober.probe(segments[i], row_budget * segments[i].count);
@@ -129,8 +136,8 @@ class GroupSearch {
     queries.reserve(count_);
     for (int64_t query = 0; query < count_; ++query) {
       const bool bounded = !probed_.empty() && int64_t(probed_[query].size()) == search_.k;
-      const int radius = bounded ? distance_of(probed_[query].back()) : search_.radius;
-      queries.push_back({Query(search_, first_ + query), Selection(search_.k, radius + 1)});
+      const int radius = bounded ? distance_of(probed_[query].back()) : asked_[query].radius;
+      queries.push_back({Query(search_, asked_[query].query), Selection(search_.k, radius + 1)});
     }
     Scanner<kWidth> scanner(search_.width);
     std::vector<Scanning*> pending;
@@ -162,11 +169,59 @@ class GroupSearch {
   }
 
   const Search& search_;
-  int64_t first_, count_;
+  std::span<const Asked> asked_;
+  int64_t count_;
   int threads_;
   std::vector<std::vector<Hit>> probed_;  // [query]; empty without tables
   std::vector<uint8_t> settled_;          // [query, segment]: the tables answered; likewise
 };
+
+// While a scan's limit is still loose it keeps many rows that later lose. A search among evenly
+// spread stretches of the rows tells, for each query, a radius that very likely holds k of all.
+std::optional<Search> sample_of(const Search& search, int64_t rows) {
+  constexpr int64_t kStretch = 2048, kShare = 32;
+  constexpr double kCyclesSavedPerHit = 60;
+  const double cycles = rows * cost::scan_row(search.width, search.query_count) / kShare;
+  if (search.radius < 8 * search.width || search.before || rows < kShare * search.k ||
+      cycles > kCyclesSavedPerHit * search.k * search.query_count ||
+      std::ranges::any_of(search.segments, &Segment::table_count)) {
+    return {};
+  }
+  Search sample = search;
+  sample.segments.clear();
+  for (const Segment& whole : search.segments) {
+    for (int64_t row = 0; row + kShare * kStretch <= whole.count; row += kShare * kStretch) {
+      Segment& part = sample.segments.emplace_back(Segment{whole.first_row + row, kStretch});
+      part.codes = whole.codes + row * search.width;
+      part.live = whole.live ? whole.live + row / 8 : nullptr;
+      part.groups = whole.groups ? whole.groups + row : nullptr;
+    }
+  }
+  // Three standard deviations above the sample's share of the k nearest.
+  const double expected = 1. * search.k * kStretch * sample.segments.size() / rows;
+  sample.k = expected + 3 * std::sqrt(expected) + 2;
+  if (expected < 2) return {};
+  return sample;
+}
+
+template <int kWidth>
+void find_group(const Search& search, const std::optional<Search>& sample, std::vector<Asked> asked,
+                int threads, const Deliver& deliver) {
+  if (sample) {
+    GroupSearch<kWidth>(*sample, asked, threads).run([&](int64_t i, std::vector<Hit>&& hits) {
+      if (int64_t(hits.size()) == sample->k) asked[i].radius = distance_of(hits.back());
+    });
+  }
+  // A query whose guess held too few rows goes round again, with the whole radius.
+  while (!asked.empty()) {
+    GroupSearch<kWidth>(search, asked, threads).run([&](int64_t i, std::vector<Hit>&& hits) {
+      const bool guessed = std::exchange(asked[i].radius, search.radius) < search.radius;
+      if (guessed && int64_t(hits.size()) < search.k) return;
+      deliver(std::exchange(asked[i].query, -1), std::move(hits));
+    });
+    std::erase_if(asked, [](Asked one) { return one.query < 0; });
+  }
+}
 
 void find(const Search& search, const Deliver& deliver) {
   const int64_t queries = search.query_count;
@@ -186,10 +241,13 @@ void find(const Search& search, const Deliver& deliver) {
                                                  selecting > rows * search.width * cost::kSlice);
   const int outer = by_queries ? threads : 1;
   const int64_t groups = std::min(queries, ceil_div(queries, most * outer) * outer);
+  const std::optional<Search> sample = sample_of(search, rows);
   with_width(search.width, [&](auto width) {
     parallel_for(groups, outer, [&](int64_t group) {
       const int64_t first = queries * group / groups, last = queries * (group + 1) / groups;
-      GroupSearch<width>(search, first, last - first, threads / outer).run(deliver);
+      std::vector<Asked> asked(last - first, {0, search.radius});
+      for (int64_t query = first; query < last; ++query) asked[query - first].query = query;
+      find_group<width>(search, sample, std::move(asked), threads / outer, deliver);
     });
   });
 }

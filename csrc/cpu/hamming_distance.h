@@ -54,6 +54,14 @@ inline uint64_t lane_bits(Longs lanes) {
 #endif
 }
 
+inline uint64_t nonzero_lanes(Words words) {
+#ifdef __AVX512F__
+  return _mm512_test_epi64_mask(__m512i(words), __m512i(words));
+#else
+  return lane_bits(words != 0);
+#endif
+}
+
 // Bit i says whether values[i] passes, for 64 values.
 template <class Test>
 inline uint64_t passing(const int64_t* values, Test test) {

@@ -146,7 +146,7 @@ class Scanner {
         }
       }
       allowed_[tile] = allowed;
-      words |= lane_bits(allowed != 0) << tile * kWordLanes;
+      words |= nonzero_lanes(allowed) << tile * kWordLanes;
     }
     return words;
   }

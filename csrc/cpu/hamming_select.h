@@ -43,10 +43,9 @@ class Selection {
     drop_beaten();
     const int64_t size = std::min(k_, size_);
     std::exclusive_scan(counts_.begin(), counts_.end(), counts_.begin(), int64_t{0});
-    std::vector<Hit> result(size);
-    for (const Hit hit : std::span(hits_.get(), size_)) {
-      if (const int64_t place = counts_[distance_of(hit)]++; place < size) result[place] = hit;
-    }
+    std::vector<Hit> result(size_);
+    for (const Hit hit : std::span(hits_.get(), size_)) result[counts_[distance_of(hit)]++] = hit;
+    result.resize(size);
     return result;
   }
 

@@ -1,5 +1,6 @@
 #include "cpu/hamming_sliced.h"
 
+#include <span>
 #include <type_traits>
 
 namespace pytsm::hamming {
@@ -7,6 +8,7 @@ namespace {
 
 constexpr int kGroupLevels = 4, kGroup = 1 << kGroupLevels;  // planes are added 16 at a time
 constexpr int kBlockBytes = 32 << 10;
+constexpr Words kFilled[2] = {Words{}, ~Words{}};  // a plane of one bit
 
 int code_planes(int width) { return (width + 7) / 8 * 64; }
 
@@ -41,28 +43,71 @@ auto with_digits(int width, Use use) {
 #endif
 }
 
+// The same plane of neighbouring tiles. Their sums are independent, so one fills the other's waits.
+template <int kCount>
+struct Side {
+  Words tile[kCount];
+};
+
 // Adds 2^kLevels planes to the lowest kLevels digits and returns the carry out of them.
-template <int kLevels, class Plane>
-[[gnu::always_inline]] inline Words add_tree(Words* digits, Plane plane, int first) {
+template <int kLevels, int kCount, class Plane>
+[[gnu::always_inline]] inline Side<kCount> add_tree(Side<kCount>* digits, Plane plane, int first) {
   if constexpr (kLevels == 0) {
     return plane(first);
   } else {
-    const Words a = add_tree<kLevels - 1>(digits, plane, first);
-    const Words b = add_tree<kLevels - 1>(digits, plane, first + (1 << (kLevels - 1)));
-    return full_add(digits[kLevels - 1], a, b);
+    Side<kCount> a = add_tree<kLevels - 1>(digits, plane, first);
+    const Side<kCount> b = add_tree<kLevels - 1>(digits, plane, first + (1 << (kLevels - 1)));
+    for (int t = 0; t < kCount; ++t)
+      a.tile[t] = full_add(digits[kLevels - 1].tile[t], a.tile[t], b.tile[t]);
+    return a;
   }
 }
 
 // Adds `count` planes, a multiple of kGroup, to a binary number of kDigits planes.
-template <int kDigits, class Plane>
-[[gnu::always_inline]] inline void add_planes(Words* digits, Plane plane, int64_t count) {
+template <int kDigits, int kCount, class Plane>
+[[gnu::always_inline]] inline void add_planes(Side<kCount>* digits, Plane plane, int64_t count) {
   for (int64_t first = 0; first < count; first += kGroup) {
-    Words carry = add_tree<kGroupLevels>(digits, [&](int i) { return plane(first + i); }, 0);
-    for (int digit = kGroupLevels; digit < kDigits; ++digit) {
-      const Words next = digits[digit] & carry;
-      digits[digit] ^= carry;
-      carry = next;
+    const auto carries = add_tree<kGroupLevels>(digits, [&](int i) { return plane(first + i); }, 0);
+    for (int t = 0; t < kCount; ++t) {
+      Words carry = carries.tile[t];
+      for (int digit = kGroupLevels; digit < kDigits; ++digit) {
+        const Words next = digits[digit].tile[t] & carry;
+        digits[digit].tile[t] ^= carry;
+        carry = next;
+      }
     }
+  }
+}
+
+// Sets each of kCount tiles' `reached` to where T, as the header defines it, is `bound` or more.
+template <int kDigits, int kCount>
+[[gnu::always_inline]] inline void compare(const Words* planes, int64_t stride,
+                                           std::span<const uint32_t> offsets, int bound,
+                                           Words* reached) {
+  const auto plane = [&](int64_t i) {
+    Side<kCount> side;
+    for (int t = 0; t < kCount; ++t) {
+      const char* const tile = reinterpret_cast<const char*>(planes + t * stride);
+      Words words = *reinterpret_cast<const Words*>(tile + offsets[i]);
+#ifdef __AVX2__
+      asm("" : "+v"(words));  // or the compiler loads it again for each use
+#endif
+      side.tile[t] = words;
+    }
+    return side;
+  };
+  Side<kCount> total[kDigits];
+  for (int digit = 0; digit < kDigits; ++digit) {
+    for (int t = 0; t < kCount; ++t)
+      total[digit].tile[t] = planes[(t + 1) * stride - kDigits + digit];
+  }
+  add_planes<kDigits - 1>(total + 1, plane, offsets.size());
+  for (int t = 0; t < kCount; ++t) {
+    Words carry = total[0].tile[t] | kFilled[~bound & 1];
+    for (int digit = 1; digit < kDigits; ++digit) {
+      carry = majority(carry, total[digit].tile[t], kFilled[~bound >> digit & 1]);
+    }
+    reached[t] = carry;
   }
 }
 
@@ -122,49 +167,38 @@ void SlicedBlock::slice() {
     with_digits(width_, [&](auto digits) {
       // The empty planes that round the count up to whole groups read as zeros: start below 0.
       const int padding = -bits & (kGroup - 1);
-      Words zeros[digits];
-      for (int digit = 0; digit < digits; ++digit) zeros[digit] = Words{} - (-padding >> digit & 1);
-      add_planes<digits>(zeros, [&](int64_t i) { return ~planes[i]; }, bits + padding);
-      std::copy_n(zeros, int(digits), planes + empty + 1);
+      Side<1> zeros[digits];
+      for (int digit = 0; digit < digits; ++digit) zeros[digit] = {kFilled[-padding >> digit & 1]};
+      add_planes<digits>(zeros, [&](int64_t i) { return Side<1>{~planes[i]}; }, bits + padding);
+      for (int digit = 0; digit < digits; ++digit) planes[empty + 1 + digit] = zeros[digit].tile[0];
     });
   }
 }
 
 uint64_t SlicedBlock::nearer(const SlicedQuery& query, int limit, const Words* allowed,
                              Words* masks) const {
-  return with_digits(width_, [&](auto digits) {
-    // Nearer means T >= bound when summing ones, and T < bound when summing zeros.
-    const int bound = query.rare_bits + (query.sums_ones ? 8 * width_ - limit + 1 : limit);
-    const Words flip = Words{} - uint64_t(!query.sums_ones);
-    Words clear[digits];
-    for (int digit = 0; digit < digits; ++digit) clear[digit] = Words{} - (~bound >> digit & 1);
-
-    const uint32_t* offsets = query.planes.data();
-    const int64_t count = query.planes.size();
-    const int tiles = tiles_, stride = tile_planes_;
-    const Words* planes = planes_.data();
-    uint64_t found = 0;
-    for (int tile = 0; tile < tiles; ++tile, planes += stride) {
-      const auto plane = [&](int64_t i) {
-        Words words =
-            *reinterpret_cast<const Words*>(reinterpret_cast<const char*>(planes) + offsets[i]);
-#ifdef __AVX2__
-        asm("" : "+v"(words));  // or the compiler loads it again for each use
-#endif
-        return words;
-      };
-      Words total[digits];
-      for (int digit = 0; digit < digits; ++digit) total[digit] = planes[stride - digits + digit];
-      add_planes<digits - 1>(total + 1, plane, count);
-      Words reached = total[0] | clear[0];
-      for (int digit = 1; digit < digits; ++digit) {
-        reached = majority(reached, total[digit], clear[digit]);
-      }
-      masks[tile] = allowed ? (reached ^ flip) & allowed[tile] : reached ^ flip;
-      found |= lane_bits(masks[tile] != 0) << tile * kWordLanes;
+  // Nearer means T >= bound when summing ones, and T < bound when summing zeros.
+  const int bound = query.rare_bits + (query.sums_ones ? 8 * width_ - limit + 1 : limit);
+  const int tiles = tiles_;
+  const int64_t stride = tile_planes_;
+  const std::span offsets(query.planes);
+  with_digits(width_, [&, planes = planes_.data()](auto digits) {
+    constexpr int kCount = 2 * (digits + kGroupLevels + 1) <= simd::kRegisters ? 2 : 1;
+    int tile = 0;
+    for (; tile + kCount <= tiles; tile += kCount) {
+      compare<digits, kCount>(planes + tile * stride, stride, offsets, bound, masks + tile);
     }
-    return found;
+    if (tile < tiles)
+      compare<digits, 1>(planes + tile * stride, stride, offsets, bound, masks + tile);
   });
+  const Words flip = kFilled[!query.sums_ones];
+  uint64_t found = 0;
+  for (int tile = 0; tile < tiles; ++tile) {
+    const Words mask = allowed ? (masks[tile] ^ flip) & allowed[tile] : masks[tile] ^ flip;
+    masks[tile] = mask;
+    found |= nonzero_lanes(mask) << tile * kWordLanes;
+  }
+  return found;
 }
 
 }  // namespace pytsm::hamming

@@ -85,6 +85,16 @@ def test_any_search(
     check_ops(codes, queries, k, int(rng.integers(4 * width)), parts)
 
 
+@settings(max_examples=4)
+@given(kinds=st.sets(st.sampled_from(["live", "group"])), seed=searches["seed"])
+def test_a_misleading_sample_changes_nothing(instruction_set, kinds, seed):
+    """The scan guesses its radius from the first rows, which here hold copies of some queries."""
+    codes, queries = uniform(70_000, seed=seed), uniform(12, seed=seed + 1)
+    codes[:1200] = queries[:6].repeat(200, 0)
+    parts = random_filters(np.random.default_rng(seed), len(codes), len(queries), kinds)
+    check_ops(codes, queries, 300, 20, parts)
+
+
 @settings(max_examples=40)
 @given(**searches, forced=st.booleans())
 def test_tables_change_nothing(
