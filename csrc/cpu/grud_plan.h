@@ -72,9 +72,9 @@ inline int64_t real_steps(const Inputs& inputs) {
 }
 
 inline bool splits_columns(const Inputs& inputs, int threads) {
-  constexpr int64_t kLeastSize = 256, kUnitsPerRow = 128;
-  return threads > 1 && inputs.size >= kLeastSize &&
-         inputs.batch * kUnitsPerRow < threads * inputs.size;
+  constexpr int64_t kLeastSize = 320, kWeightsPerRow = 300'000;  // measured break-even points
+  const int64_t rows = 3 * inputs.size * inputs.size / kWeightsPerRow;
+  return threads > 1 && inputs.size >= kLeastSize && inputs.batch <= threads * rows;
 }
 
 // A thread pays for its start and for its own copy of the gradients only from some size on.

@@ -54,7 +54,7 @@ class Scratch {
 #ifdef __SANITIZE_ADDRESS__
   static constexpr int64_t kMostKept = 0;  // separate allocations, so that an overrun is seen
 #else
-  static constexpr int64_t kMostKept = 8 << 20;  // floats
+  static constexpr int64_t kMostKept = 16 << 20;  // floats
 #endif
   static constexpr std::align_val_t kAlignment{kLine * sizeof(float)};
 

@@ -154,17 +154,15 @@ class TableGenerator(Generator):
 
     def encode(self, x: Tensor) -> Tensor:
         """[..., S] to [..., K, S]: the two knots round a value share a weight of 1."""
-        # On one flat axis, because torch does not vectorise a broadcast over a few slots.
-        (count, slots), knots = self.knots.shape, self.knots.flatten()
-        slopes = 1 / (knots[slots:] - knots[:-slots]).clamp(min=1e-6)
-        ramps = ((torch.cat([x] * (count - 1), -1) - knots[:-slots]) * slopes).clamp(0, 1)
-        ramps = torch.cat([torch.ones_like(x), ramps, torch.zeros_like(x)], -1)
-        return (ramps[..., :-slots] - ramps[..., slots:]).unflatten(-1, (count, slots))
+        slopes = 1 / self.knots.diff(dim=0).clamp(min=1e-6)
+        ramps = ((x[..., None, :] - self.knots[:-1]) * slopes).clamp(0, 1)
+        inner = ramps[..., :-1, :] - ramps[..., 1:, :]
+        return torch.cat([1 - ramps[..., :1, :], inner, ramps[..., -1:, :]], -2)
 
     def forward(self, x: Tensor) -> Guess:
         values = x.nan_to_num()
-        code = self.encode(values).flatten(-2) * torch.cat([2 * observed(x)] * len(self.knots), -1)
-        output = self.trunk(torch.cat([compress(values), code], -1))
+        code = self.encode(values) * (2 * observed(x))[..., None, :]
+        output = self.trunk(torch.cat([compress(values)[..., None, :], code], -2).flatten(-2))
         output = output.to(x.dtype).unflatten(-1, (-1, x.shape[-1]))
         value, log_error, code = output.split([1, 1, len(self.knots)], -2)
         return Guess(value.squeeze(-2), log_error.squeeze(-2), code)

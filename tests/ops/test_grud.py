@@ -54,7 +54,7 @@ def test_variants_over_many_slabs_and_chunks(instruction_set, variant, threads, 
 
 
 @pytest.mark.parametrize("variant", ["decay", "simple"])
-@pytest.mark.parametrize("sizes", [(60, 9, 37, 64), (7, 30, 150, 85), (2, 70, 65, 260)])
+@pytest.mark.parametrize("sizes", [(60, 9, 37, 64), (7, 30, 150, 85), (2, 70, 65, 325)])
 def test_mostly_missing_values_beside_a_full_stretch(instruction_set, variant, sizes):
     """The mask's products are sparse in some chunks and dense in others."""
     inputs = random_inputs(*sizes, variant)
@@ -64,7 +64,7 @@ def test_mostly_missing_values_beside_a_full_stretch(instruction_set, variant, s
 
 
 @pytest.mark.parametrize("threads", [2, 3, 9])
-@pytest.mark.parametrize("sizes", [(1, 1, 5, 300), (3, 40, 70, 273)])
+@pytest.mark.parametrize("sizes", [(1, 1, 5, 330), (3, 40, 70, 451)])
 def test_threads_that_share_a_wide_cell_change_no_bit(instruction_set, sizes, threads, set_threads):
     inputs = random_inputs(*sizes, ragged=sizes[0] > 1)
     inputs.x[torch.rand_like(inputs.x) < 0.8] = NAN
