@@ -126,7 +126,7 @@ class Passes {
       : plan_(plan), shared_(3 * in.size * (in.features() + in.size) > kMostOwnWeights) {
     passes_.reserve(plan.shares());
     for (int share = 0; share < plan.shares(); ++share) {
-      if (share > 0) moats_.emplace_back(32 * saved_width(in.variables, in.size) + 8192);
+      if (share > 0) moats_.add(saved_width(in.variables, in.size));
       if (share == 0 || !shared_) weights_.emplace_back(in, plan);
       passes_.emplace_back(in, plan, weights_.back(), buffers...);
     }
@@ -151,9 +151,7 @@ class Passes {
 
   const Plan& plan_;
   const bool shared_;
-  // Never touched. A thread's hardware prefetcher runs on past its last buffer, and would keep
-  // stealing the lines of the next thread's first.
-  std::vector<Scratch> moats_;
+  Moats moats_;
   std::deque<Weights> weights_;
   std::vector<Pass> passes_;
 };

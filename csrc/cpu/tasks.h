@@ -20,7 +20,11 @@ void run_tasks(const Tasks& tasks, int threads, const Arguments&... arguments) {
   const int busy = std::clamp<int64_t>(threads, 1, count);
   std::vector<Worker> workers;
   workers.reserve(busy);
-  for (int thread = 0; thread < busy; ++thread) workers.emplace_back(arguments...);
+  Moats moats;
+  for (int thread = 0; thread < busy; ++thread) {
+    if (thread > 0) moats.add();
+    workers.emplace_back(arguments...);
+  }
   int64_t next = 0;
 #pragma omp parallel num_threads(std::max(threads, 1)) if (busy > 1)
   if (const int thread = omp_get_thread_num(); thread < busy) {

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <new>
+#include <vector>
 
 #include "cpu/simd.h"
 
@@ -79,6 +80,16 @@ class Scratch {
   Block own_;
   std::unique_ptr<Arena, Leave> arena_;
   float* data_ = nullptr;
+};
+
+// Untouched memory between two threads' scratch. A thread's hardware prefetcher runs on past its
+// last buffer, and would keep stealing the lines of the next thread's first.
+class Moats {
+ public:
+  void add(int64_t longest_stride = 256) { moats_.emplace_back(32 * longest_stride + 8192); }
+
+ private:
+  std::vector<Scratch> moats_;
 };
 
 // A scratch matrix whose rows are an odd number of cache lines apart, so that a column of it

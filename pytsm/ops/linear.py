@@ -18,21 +18,21 @@ _VECTORIZED = ("avx2", "avx512")
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """``torch.nn.functional.linear``, to which it leaves all but large float32 CPU products."""
-    backend = backends.choose("cpu") if x.is_cpu else "reference"
-    if backend in _VECTORIZED and _suits_kernel(x, weight, bias):
+    if _suits_kernel(x, weight, bias) and (backend := backends.choose("cpu")) in _VECTORIZED:
         return _linear(x, weight, bias, backend=backend)[0]
     return functional.linear(x, weight, bias)
 
 
 def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    if x.dim() < 2 or weight.dim() != 2 or x.shape[-1] != weight.shape[1] or not weight.numel():
+    if weight.dim() != 2:
         return False
-    if weight.shape[0] < _MIN_OUTPUTS:
-        return False
+    outputs, inputs = weight.shape
     if not torch.compiler.is_compiling():  # a compiled graph must serve every number of rows
-        rows = x.numel() // weight.shape[1]
-        if rows < _MIN_ROWS or rows * weight.numel() < _MIN_PRODUCTS:
+        cells = x.numel()
+        if cells * outputs < _MIN_PRODUCTS or cells < _MIN_ROWS * inputs:
             return False
+    if outputs < _MIN_OUTPUTS or not inputs or x.dim() < 2 or x.shape[-1] != inputs:
+        return False
     tensors = (x, weight) if bias is None else (x, weight, bias)
     return (
         all(t.dtype is torch.float32 and t.is_cpu and t.layout is torch.strided for t in tensors)

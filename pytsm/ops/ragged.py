@@ -28,8 +28,8 @@ def check_offsets(offsets: Tensor, matrix: Tensor) -> None:
             f"offsets must be int64 [sequences + 1], not {offsets.dtype} {list(offsets.shape)}"
         )
     if can_read(offsets):
-        values, rows = offsets.numpy(), matrix.shape[0]
-        if values[0] != 0 or values[-1] != rows or (values[1:] < values[:-1]).any():
+        values, rows = offsets.tolist(), matrix.shape[0]
+        if values[0] != 0 or values[-1] != rows or values != sorted(values):
             raise ValueError(f"offsets must rise from 0 to the number of rows, {rows}")
 
 
