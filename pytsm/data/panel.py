@@ -262,6 +262,20 @@ class Panel(Sequences):
         return pd.concat([keys, body, static], axis=1)
 
 
+def dense_rows(data: Sequences, rows: np.ndarray) -> tuple[Any, ...] | None:
+    """For a kernel to batch: the table and ticks, the rows' firsts and lengths, and ticks a unit.
+
+    None unless ``data`` is a Panel that stores both in one piece.
+    """
+    if not (isinstance(data, Panel) and isinstance(data._cells, DenseCells)):
+        return None
+    table, ticks = data._cells.table, clock.ticks(data._times)
+    if not (table.flags.c_contiguous and ticks.flags.c_contiguous):
+        return None
+    unit = clock.NANOSECONDS if data.has_datetimes else 1.0
+    return table, ticks, data._firsts[rows], data.lengths[rows], unit
+
+
 def _column_names(given: Any, width: int, argument: str, prefix: str) -> tuple[str, ...]:
     if given is None:
         return tuple(f"{prefix}{column}" for column in range(width))

@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pytsm.data import panel
 from pytsm.estimators.batching import shuffled_batches, sorted_batches
+from pytsm.ops import backends
+from pytsm.ops.gather import gather
 
 # What Panel.batch or Visits.batch gives, with tensors for its arrays: `times` (float64 [B, T], in
 # units of time_scale), `lengths`, `static` (no NaN), and `x` or else `codes` and `offsets`.
@@ -38,9 +41,14 @@ class Inputs:
         return max(least, len(getattr(self.data, "variables", ())))
 
     def batch(self, rows: np.ndarray) -> Batch:
-        arrays = self.data.batch(rows)
-        arrays = arrays._replace(times=arrays.times / self.time_scale, static=self.static[rows])
-        batch = arrays._make(torch.from_numpy(array).to(self.device) for array in arrays)
+        if (kernels := backends.cpu_kernels()) and (stored := panel.dense_rows(self.data, rows)):
+            parts: Any = panel.Batch._make(
+                (*gather(kernels, self.time_scale, *stored), self.static[rows])
+            )
+        else:
+            parts = self.data.batch(rows)
+            parts = parts._replace(times=parts.times / self.time_scale, static=self.static[rows])
+        batch = parts._make(torch.as_tensor(part, device=self.device) for part in parts)
         return batch._replace(static=self.describe(batch)) if self.describe else batch
 
     def for_many_passes(self) -> Self:

@@ -33,15 +33,10 @@ def table_keys(bits: int, count: int) -> tuple[tuple[int, int], ...]:
     return tuple((edges[i], min(edges[i + 1] - edges[i], longest)) for i in range(tables))
 
 
-def _native() -> Any:
-    backend = backends.choose("cpu")
-    return backends.module(backend) if backend in backends.instruction_sets() else None
-
-
 def _bitmap(values: np.ndarray, first: int, count: int) -> np.ndarray:
     """Marks which of the ``count`` numbers from ``first`` on are among the values."""
     bitmap = np.zeros((count + 7) // 8, np.uint8)
-    if native := _native():
+    if native := backends.cpu_kernels():
         native.hamming_mark({"values": values, "bitmap": bitmap}, len(values), first, count)
     else:
         places = values[(values >= first) & (values - first < count)] - first
@@ -243,7 +238,7 @@ class Segment:
 
     def with_tables(self) -> Self:
         """Adds the tables of multi-index hashing, which only the CPU kernels build and use."""
-        native, codes = _native(), self.arrays["codes"]
+        native, codes = backends.cpu_kernels(), self.arrays["codes"]
         count, width = codes.shape
         if self.keys or not native or count > MAX_TABLE_ROWS:
             return self
@@ -275,5 +270,5 @@ class Segment:
         cuts = np.unique(sample[4 << np.arange(_TIME_CUTS)])
         earlier = np.empty((len(cuts), (count + 7) // 8), np.uint8)
         buffers = self.buffers | {"time_cuts": cuts, "earlier": earlier}
-        _native().hamming_earlier(buffers, torch.get_num_threads())
+        backends.module(backends.choose("cpu")).hamming_earlier(buffers, torch.get_num_threads())
         return buffers

@@ -108,6 +108,12 @@ def choose(device_type: str, gpu: str = "cuda") -> str:
     return name if name == "reference" or _usable(name) else "reference"
 
 
+def cpu_kernels() -> ModuleType | None:
+    """The compiled module that CPU work should use, or None where the reference should do it."""
+    name = choose("cpu")
+    return module(name) if name in instruction_sets() else None
+
+
 if instruction_sets():
     # A forked child inherits OpenMP's record of its threads but not the threads, and would wait
     # for them for ever. The pool restarts by itself in both processes.

@@ -28,12 +28,9 @@ def collapse(
     One is kept unless its span, from ``start`` to ``end`` inclusive, meets that of a better kept
     one of its group. Groups and times are int64.
     """
-    backend = backends.choose("cpu")
-    if backend not in backends.instruction_sets():
+    if not (kernels := backends.cpu_kernels()):
         return collapse_reference(groups, starts, ends, real, k)
     kept, columns = real.copy(), {"groups": groups, "starts": starts, "ends": ends}
     buffers = {name: np.ascontiguousarray(column) for name, column in columns.items()}
-    backends.module(backend).collapse(
-        buffers | {"kept": kept}, *kept.shape, k, torch.get_num_threads()
-    )
+    kernels.collapse(buffers | {"kept": kept}, *kept.shape, k, torch.get_num_threads())
     return kept

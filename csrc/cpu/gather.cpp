@@ -1,0 +1,36 @@
+#include "cpu/gather.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace pytsm::gather {
+namespace {
+
+constexpr int64_t kCellsWorthThreads = 1 << 16;
+
+double between(double first, double later) { return later - first; }
+double between(int64_t first, int64_t later) { return int64_t(uint64_t(later) - uint64_t(first)); }
+
+}  // namespace
+
+template <class Tick>
+void run(const Problem<Tick>& p, int threads) {
+  const int64_t cells = p.steps * p.variables;
+#pragma omp parallel for num_threads(threads) if (p.batch * cells > kCellsWorthThreads)
+  for (int64_t row = 0; row < p.batch; ++row) {
+    const int64_t length = p.lengths[row], first = length ? p.firsts[row] : 0;
+    float* const x = p.x + row * cells;
+    std::fill(std::copy_n(p.table + first * p.variables, length * p.variables, x), x + cells, NAN);
+    const Tick* const ticks = p.ticks + first;
+    double* const times = p.times + row * p.steps;
+    for (int64_t step = 0; step < length; ++step) {
+      times[step] = between(ticks[0], ticks[step]) / p.ticks_per_unit / p.time_scale;
+    }
+    std::fill(times + length, times + p.steps, length ? times[length - 1] : 0);
+  }
+}
+
+template void run(const Problem<double>&, int);
+template void run(const Problem<int64_t>&, int);
+
+}  // namespace pytsm::gather
