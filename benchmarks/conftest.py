@@ -4,6 +4,8 @@ from collections import defaultdict
 
 import pytest
 
+from benchmarks.measure import markdown_table
+
 _tables = defaultdict(list)
 
 
@@ -13,17 +15,7 @@ def report():
     return lambda title, **row: _tables[title].append(row)
 
 
-def _cell(value):
-    if isinstance(value, float):
-        return f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}"
-    return str(value)
-
-
 def pytest_terminal_summary(terminalreporter):
     for title, rows in _tables.items():
-        columns = list(dict.fromkeys(column for row in rows for column in row))
-        lines = [columns, ["---"] * len(columns)]
-        lines += [[_cell(row.get(column, "")) for column in columns] for row in rows]
         terminalreporter.section(title)
-        for line in lines:
-            terminalreporter.line(f"| {' | '.join(line)} |")
+        terminalreporter.line(markdown_table(rows))

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from benchmarks.measure import race
+from pytsm.cli.contests import finishing
 
 DRY_RUN = "PYTSM_GPU_DRY_RUN" in os.environ
 DEVICE = "cpu" if DRY_RUN else "cuda"
@@ -27,11 +28,7 @@ def race_on_gpu(benchmark, contenders, seconds=0.3):
     """``race``, with each call timed on the host until the GPU has finished it."""
     if DRY_RUN:
         return race(benchmark, contenders, seconds=0.001, turns=1)
-
-    def finished(call):
-        return lambda: (call(), torch.cuda.synchronize())
-
-    return race(benchmark, {name: finished(call) for name, call in contenders.items()}, seconds)
+    return race(benchmark, finishing(contenders, torch.device(DEVICE)), seconds)
 
 
 def kernel_microseconds(call, repeats=10):

@@ -1,11 +1,10 @@
-"""Times pytsm beside its peers, and measures peak memory."""
+"""Times pytsm beside its peers, measures peak memory, and lays out the results."""
 
 import ctypes
 import re
 import statistics
+import time
 from pathlib import Path
-
-import torch
 
 from pytsm.cli.contests import time_in_turns
 
@@ -23,12 +22,24 @@ def race(benchmark, contenders, seconds=0.3, turns=3):
     return medians
 
 
-def stepper(forward, leaves, train=True):
-    """A call that runs ``forward``, and with ``train`` also backward from a dense gradient."""
-    if not train:
-        return torch.no_grad()(forward)
-    leaves, upstream = list(leaves), torch.randn_like(forward())
-    return lambda: torch.autograd.grad(forward(), leaves, upstream, allow_unused=True)
+def seconds_of(call):
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
+def markdown_table(rows):
+    """Of dictionaries from columns to cells."""
+
+    def cell(value):
+        if isinstance(value, float):
+            return f"{value:.4g}" if abs(value) < 1e4 else f"{value:.0f}"
+        return str(value)
+
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns)]
+    lines += [[cell(row.get(column, "")) for column in columns] for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def _status_bytes(field):

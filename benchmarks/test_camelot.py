@@ -1,6 +1,4 @@
-"""CAMELOT's clusters on PhysioNet 2012 and on planted groups, and the time of its methods."""
-
-import time
+"""CAMELOT's clusters on PhysioNet 2012 and on planted groups."""
 
 import numpy as np
 import pandas as pd
@@ -9,7 +7,6 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, log_loss
 
 import pytsm
-from benchmarks.measure import peak_memory
 from pytsm.estimators.camelot_start import trajectories
 from pytsm.metrics import outcome_scores, separation_scores
 
@@ -135,22 +132,6 @@ def test_planted_groups(report, name):
     report(title, cohort=name, lowest=runs["default"].min(), **runs.mean())
 
 
-@pytest.mark.parametrize("data", ["physionet", "simulated_1000", "simulated_10000"])
-def test_time(benchmark, report, request, tmp_path, data):
-    if data == "physionet":
-        panel, y = request.getfixturevalue("physionet")[0]
-    else:
-        panel, y, *_ = pytsm.datasets.simulate_groups(int(data.removeprefix("simulated_")))
-    model = pytsm.CAMELOTClassifier(n_clusters=6 if data == "physionet" else 3, random_state=0)
-    calls = {
-        "fit": lambda: benchmark.pedantic(model.fit, (panel, y)),
-        "predict_proba": lambda: model.predict_proba(panel),
-        "explain": lambda: model.explain(panel),
-        "cluster_maps": lambda: model.cluster_maps(panel),
-        "save and load": lambda: (model.save(tmp_path / "model"), pytsm.load(tmp_path / "model")),
-    }
-    for name, call in calls.items():
-        start = time.perf_counter()
-        memory = peak_memory(call)
-        seconds = time.perf_counter() - start
-        report("CAMELOTClassifier", data=data, call=name, seconds=seconds, MB=memory / 1e6)
+def test_time(benchmark, report, physionet):
+    benchmark.pedantic(pytsm.CAMELOTClassifier(random_state=0).fit, physionet[0])
+    report("CAMELOTClassifier, fit on PhysioNet A", seconds=benchmark.stats["median"])

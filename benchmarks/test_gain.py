@@ -12,7 +12,6 @@ from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer
 
 import pytsm
-from benchmarks.measure import peak_memory, race
 from pytsm import GAINImputer
 from pytsm.missingness import compare, fill, hide, score
 
@@ -120,23 +119,3 @@ def test_saits(public_data, report):
     real = np.arange(padded.shape[1]) < hidden.lengths[:, None]
     mae = score(truth, hidden, hidden.with_values(padded[real] * spread + mean), "standard")["mae"]
     report("PhysioNet A to B", seed=0, method="SAITS", mae=mae, fit=fitting, fill=filling)
-
-
-@pytest.mark.parametrize(
-    "shape", [(1, 20), (10_000, 20), (100_000, 20), (1, 50, 20), (200, 50, 20), (1, 100_000, 20)]
-)
-def test_transform(benchmark, report, shape):
-    """The cost of a fitted imputer, which does not depend on how long it trained."""
-    rng = np.random.default_rng(0)
-    train, x = (
-        hide(rng.normal(size=size).cumsum(-1), random_state=0)
-        for size in ((20_000, 20) if len(shape) == 2 else (100, 50, 20), shape)
-    )
-    model = GAINImputer(max_epochs=1, steps_per_epoch=2).fit(train)
-    calls = {"transform": lambda: model.transform(x)}
-    if len(shape) == 2:
-        mice = IterativeImputer().fit(train[:2000])
-        calls["MICE"] = lambda: mice.transform(x)
-    times = {f"{name}, ms": 1e3 * t for name, t in race(benchmark, calls, turns=1).items()}
-    times["one draw, ms"] = 1e3 * timed(model.sample, x, 1)[1]
-    report("Filling", shape=shape, **times, MB=peak_memory(calls["transform"]) / 1e6)

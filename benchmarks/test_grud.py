@@ -112,24 +112,6 @@ def test_unequal_lengths_with_dropout(benchmark, report, lengths):
     )
 
 
-@pytest.mark.parametrize("size", [16, 64, 256, 1024])
-@torch.no_grad()
-def test_one_streamed_step(benchmark, report, size):
-    x, times = series(1, 1, 37)
-    layer, gru = pytsm.nn.GRUD(37, size), torch.nn.GRU(74, size, batch_first=True)
-    both = torch.randn(1, 1, 74)
-    state, hidden = layer(x, times)[1], gru(both)[1]
-    seconds = race(
-        benchmark,
-        {"pytsm": lambda: layer(x, times, state=state), "nn.GRU": lambda: gru(both, hidden)},
-    )
-    report(
-        "GRU-D, one streamed step",
-        hidden=size,
-        **{f"{name} us": 1e6 * s for name, s in seconds.items()},
-    )
-
-
 @pytest.mark.parametrize("shape", SHAPES[1:], ids=str)
 def test_other_ways_in(benchmark, report, shape):
     """Forward plus backward through the op, a compiled layer and autocast, beside the layer."""
@@ -165,7 +147,7 @@ from pytsm.cli.contests import series, training_step
 batch, steps, variables, size = map(int, sys.argv[2:])
 layer = pytsm.nn.GRUD(variables, size)
 with pytsm.backend(sys.argv[1]):
-    layer(*series(2, 2, variables))[0].sum().backward()
+    training_step(layer, lambda: layer(*series(2, 2, variables))[0])()
     x, times = series(batch, steps, variables)
     print(peak_memory(training_step(layer, lambda: layer(x, times)[0])))
 """

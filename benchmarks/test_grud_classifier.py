@@ -1,16 +1,15 @@
-"""GRUDClassifier on PhysioNet 2012 and at other sizes, beside the paper's baselines and PyPOTS."""
+"""GRUDClassifier on PhysioNet 2012, beside the paper's baselines and PyPOTS."""
 
 import time
 from functools import partial
 
 import numpy as np
 import pytest
-import torch
 from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 import pytsm
-from benchmarks.measure import peak_memory, race
+from benchmarks.measure import seconds_of
 from pytsm.cli.contests import peer
 from pytsm.nn.grud import VARIANTS
 from pytsm.ops import backends
@@ -23,12 +22,6 @@ SETTINGS |= {f"{name} alone": PAPERS_NETWORK | {"variant": name} for name in VAR
 @pytest.fixture(scope="module")
 def sets(public_data):
     return [pytsm.datasets.read_physionet2012(public_data / "physionet2012", name) for name in "ab"]
-
-
-def seconds_of(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -108,33 +101,3 @@ def test_epoch_beside_pypots(report, sets):
             mine = epoch(fit, 12, batch)
             row = {"seconds": mine, "PyPOTS": other, "ratio": f"{other / mine:.1f}x"}
             report("GRUDClassifier, one epoch", batch=batch, network=name, **row)
-
-
-@pytest.mark.parametrize(
-    "shape",
-    [(40, 10, 3), (2000, 50, 12), (20_000, 50, 12), (2000, 500, 12), (500, 30, 1000), "one long"],
-    ids=str,
-)
-def test_sizes(benchmark, report, tmp_path, shape):
-    rng = np.random.default_rng(0)
-    count, steps, variables = (2000, 5000, 1) if shape == "one long" else shape
-    x = rng.standard_normal((count, steps, variables), np.float32)
-    x[rng.random(x.shape, np.float32) < 0.7] = np.nan
-    lengths = [steps] + [20] * (count - 1) if shape == "one long" else None
-    panel, y = pytsm.Panel.from_array(x, lengths=lengths), np.arange(count) % 2
-    model, path = pytsm.GRUDClassifier(n_members=1, max_epochs=1), tmp_path / "model"
-    memory = peak_memory(lambda: model.fit(panel, y))
-    calls = {
-        "predict": lambda: model.predict_proba(panel),
-        "predict one": lambda: model.predict_proba(panel[1]),
-        "fit, one epoch": lambda: model.fit(panel, y),
-        "save": lambda: model.save(path),
-        "load": lambda: pytsm.load(path),
-    }
-    seconds = race(benchmark, calls, seconds=0.1, turns=1)
-    report(
-        f"GRUDClassifier, one member, {torch.get_num_threads()} threads, ms",
-        **{"series, steps, variables": str(shape).strip("()")},
-        **{name: 1e3 * s for name, s in seconds.items()},
-        **{"data MB": panel.nbytes / 1e6, "fit MB": memory / 1e6},
-    )

@@ -1,4 +1,4 @@
-"""HiTANetClassifier's accuracy beside its ablations and baselines, and the time of each method."""
+"""HiTANetClassifier's accuracy beside its ablations and baselines."""
 
 import time
 
@@ -11,7 +11,6 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import pytsm
-from benchmarks.measure import peak_memory, race
 from pytsm import HiTANetClassifier
 from pytsm.estimators.encoders import Encoder
 from pytsm.metrics import classification_scores
@@ -104,26 +103,3 @@ def test_physionet(public_data, report, seed):
     scores = classification_scores(truth[b.ids], risks, [0, 1])
     row = {key: scores[key] for key in ("auroc", "auprc")}
     report("HiTANetClassifier on PhysioNet 2012, A to B", seed=seed, **row, **seconds)
-
-
-@pytest.mark.parametrize("patients", [2_300, 23_232])
-def test_methods_on_synpuf(benchmark, public_data, report, tmp_path, patients):
-    """Format and scale only: these records are synthetic, and the labels are made up."""
-    path = public_data / "synpuf_visits.csv.gz"
-    visits = pytsm.read_visits(path, id="patient", time="date", code="code")[:patients]
-    model, y = HiTANetClassifier(max_epochs=1, random_state=0), np.arange(len(visits)) % 2
-    start = time.perf_counter()
-    peak = peak_memory(lambda: model.fit(visits, y))
-    seconds = {"fit, 1 epoch": time.perf_counter() - start}
-    calls = {
-        "predict_proba": lambda: model.predict_proba(visits),
-        "explain": lambda: model.explain(visits),
-        "predict_proba, 1 patient": lambda: model.predict_proba(visits[:1]),
-        "save": lambda: model.save(tmp_path / "model"),
-        "load": lambda: pytsm.load(tmp_path / "model"),
-    }
-    seconds |= race(benchmark, calls, seconds=0.1, turns=1)
-    sizes = {"patients": len(visits), "visits": int(visits.lengths.sum())}
-    sizes["codes"] = len(model.vocabulary_.codes)
-    row = {name: 1e3 * value for name, value in seconds.items()}
-    report("HiTANetClassifier on SynPUF, ms", **sizes, **row, **{"fit's peak, MB": peak / 1e6})

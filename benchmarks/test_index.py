@@ -1,4 +1,4 @@
-"""Large indexes: tables, memory bandwidth, changes, saving, opening and sharding.
+"""Large indexes: tables, memory bandwidth, saving, opening and sharding.
 
 These take up to 10 GB of memory. The run on a billion codes needs PYTSM_BILLION set to a folder,
 where it leaves 8 GB for the next run.
@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import pytsm
-from benchmarks.measure import peak_memory, race
+from benchmarks.measure import peak_memory, race, seconds_of
 from pytsm.index import Batch
 from tests.hamming_cases import clustered, uniform
 from tests.index_processes import kill_saves, open_in_processes
@@ -33,12 +33,6 @@ def filled(index, kind, count):
     for codes in chunks(kind, count):
         index.add(codes)
     return index
-
-
-def seconds_of(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
 
 
 def one_at_a_time(index, queries, k=10):
@@ -129,36 +123,6 @@ def test_bandwidth(benchmark, report, count):
     rates = {f"{name} GB/s": 8e-9 * count / seconds for name, seconds in times.items()}
     share = min(times[name] for name in reads) / times["scan"]
     report("One query beside torch's fastest read", codes=count, **rates, share=share)
-
-
-@pytest.mark.parametrize("count", [M, 10 * M])
-def test_changes(benchmark, report, folder, count):
-    codes, ids = uniform(count), np.random.default_rng(0).permutation(count)
-
-    def added(index, pieces=1):
-        for piece in np.split(codes, pieces):
-            index.add(piece)
-        return index
-
-    contenders = {
-        "add": lambda: added(pytsm.HammingIndex(64)),
-        "FAISS add": lambda: added(faiss.IndexBinaryFlat(64)),
-        "1000 adds": lambda: added(pytsm.HammingIndex(64), 1000),
-        "FAISS 1000 adds": lambda: added(faiss.IndexBinaryFlat(64), 1000),
-    }
-    times = race(benchmark, contenders, seconds=0.1)
-    index, peer = pytsm.HammingIndex(64), faiss.IndexBinaryIDMap(faiss.IndexBinaryFlat(64))
-    times["add with ids"] = seconds_of(lambda: index.add(codes, ids))
-    times["FAISS add with ids"] = seconds_of(lambda: peer.add_with_ids(codes, ids))
-    for name, gone in (("first remove", ids[:1000]), ("next remove", ids[1000:2000])):
-        times[name] = seconds_of(functools.partial(index.remove, gone))
-        times[f"FAISS {name}"] = seconds_of(functools.partial(peer.remove_ids, gone))
-    times["save"] = seconds_of(lambda: index.save(folder))
-    index.add(codes[:1000])
-    times["save 1000 more"] = seconds_of(lambda: index.save(folder))
-    times["verify"] = seconds_of(index.verify)
-    times["optimize"] = seconds_of(index.optimize)
-    report("Changes", codes=count, **milliseconds(times))
 
 
 def test_opening_after_many_saves(benchmark, report, folder):

@@ -1,15 +1,13 @@
 """The Retriever's calls on a sensor history of 8 variables, in windows of 32 steps, 4 apart."""
 
 import copy
-import time
 from functools import partial
 
 import numpy as np
 import pytest
-from sklearn.neighbors import NearestNeighbors
 
 import pytsm
-from benchmarks.measure import peak_memory, race
+from benchmarks.measure import peak_memory, race, seconds_of
 
 WINDOWS = {"size": 32, "stride": 4}
 
@@ -26,18 +24,12 @@ def fitted(**options):
     return model.fit(sensors(8).windows(**WINDOWS))
 
 
-def seconds(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
-
-
 def test_fit(public_data, report):
     cohort = pytsm.datasets.read_physionet2012(public_data / "physionet2012", "a")
     cases = {"PhysioNet A": cohort, "2,000 simulated stays": pytsm.datasets.simulate_icu(2000)}
     cases["1M windows, no labels"] = sensors(1000).windows(**WINDOWS), None
     for name, (X, y) in cases.items():
-        report("Retriever.fit", data=name, seconds=seconds(partial(pytsm.Retriever().fit, X, y)))
+        report("Retriever.fit", data=name, seconds=seconds_of(partial(pytsm.Retriever().fit, X, y)))
 
 
 @pytest.mark.parametrize("encoder", ["grud", "none", "attention", "joint"])
@@ -55,27 +47,6 @@ def test_encode(encoder, benchmark, report):
     report("Retriever.encode", encoder=encoder, **rates, ratio=ratio)
 
 
-@pytest.fixture(scope="module", params=[10, 1000])
-def history(request):
-    """A Retriever, and scikit-learn's exact Euclidean search among the same windows."""
-    windows = sensors(request.param).windows(**WINDOWS)
-    raw = np.asarray(windows).reshape(len(windows), -1)
-    return fitted(encoder="none").add(windows), NearestNeighbors(algorithm="brute").fit(raw)
-
-
-@pytest.mark.parametrize(("queries", "k"), [(1, 10), (256, 100)])
-def test_search(history, queries, k, benchmark, report):
-    (model, peer), asked = history, sensors(1, first=10**6).windows(**WINDOWS)[-queries:]
-    calls = {
-        "search": partial(model.search, asked, k),
-        "collapse=False": partial(model.search, asked, k, collapse=False),
-        "both filters": partial(model.search, asked, k, exclude_own_series=True, past_only=True),
-        "scikit-learn": partial(peer.kneighbors, np.asarray(asked).reshape(queries, -1), k),
-    }
-    times = {f"{name}, ms": 1e3 * each for name, each in race(benchmark, calls).items()}
-    report("Retriever.search", windows=len(model.index), queries=queries, k=k, **times)
-
-
 @pytest.mark.parametrize("files", [2, 20])
 def test_add_from_parquet(files, tmp_path, report):
     paths = [tmp_path / f"{number:02}.parquet" for number in range(files)]
@@ -86,15 +57,15 @@ def test_add_from_parquet(files, tmp_path, report):
     cluster, row = copy.copy(model), {}
 
     def add():
-        row["add, s"] = seconds(lambda: model.add(read(str(tmp_path / "*.parquet"))))
+        row["add, s"] = seconds_of(lambda: model.add(read(str(tmp_path / "*.parquet"))))
 
     row["peak MB"] = peak_memory(add) / 1e6
-    row["save, s"] = seconds(partial(model.save, tmp_path / "model"))
-    row["load, s"] = seconds(partial(pytsm.load, tmp_path / "model"))
-    row["save_history, s"] = seconds(partial(model.save_history, tmp_path / "history"))
-    row["open_history, s"] = seconds(partial(model.open_history, tmp_path / "history"))
+    row["save, s"] = seconds_of(partial(model.save, tmp_path / "model"))
+    row["load, s"] = seconds_of(partial(pytsm.load, tmp_path / "model"))
+    row["save_history, s"] = seconds_of(partial(model.save_history, tmp_path / "history"))
+    row["open_history, s"] = seconds_of(partial(model.open_history, tmp_path / "history"))
     row["bytes a window"] = (tmp_path / "model").stat().st_size / len(model.index)
     with cluster.open_history(tmp_path / "sharded", cluster=True).index:
         cluster.add_partitions([sensors(1), sensors(1)])  # the workers import pytsm
-        row["add_partitions, s"] = seconds(partial(cluster.add_partitions, paths, read))
+        row["add_partitions, s"] = seconds_of(partial(cluster.add_partitions, paths, read))
     report("Retriever.add, encoder='none'", windows=len(model.index), **row)

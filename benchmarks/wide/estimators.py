@@ -27,7 +27,7 @@ def walks(*shape, missing=0.6):
 class Fitted(Job):
     """``prepare`` sets the unfitted ``estimator`` and the ``data`` of its fit, X first."""
 
-    axes, slow = "series, steps, variables", ("fit",)
+    axes = "series, steps, variables"
     tiny, usual, tenfold = (16, 8, 3), (600, 40, 20), (6000, 40, 20)
 
     def _panel(self, count, steps, variables, kind="equal"):
@@ -108,7 +108,7 @@ class HiTANetClassifier(Fitted):
 
 
 class CAMELOTClassifier(Fitted):
-    title, slow = "CAMELOTClassifier", ("fit", "explain", "cluster_maps")
+    title = "CAMELOTClassifier"
     usual, tenfold = (200, 40, 20), (2000, 40, 20)
 
     def prepare(self, *shape):
@@ -128,7 +128,7 @@ class CAMELOTClassifier(Fitted):
 class GAINOnTables(Fitted):
     """The fit has the defaults, as MissForest's is whole."""
 
-    title, axes, slow = "GAINImputer on a table", "rows, columns", ("fit", "sample")
+    title, axes = "GAINImputer on a table", "rows, columns"
     tiny, usual, tenfold = (30, 4), (1500, 14), (15_000, 14)
 
     def prepare(self, rows, columns):

@@ -12,8 +12,15 @@ from benchmarks.wide.job import Job
 
 
 class Readers(Job):
-    title, axes = "", "rows"
+    title, axes = "readers", "rows of a file; a tenth of that for read_table and read_labels"
     tiny, usual, tenfold = (600,), (240_000,), (2_400_000,)
+
+    @classmethod
+    def name_of(cls, method):
+        reader, _, source = method.partition("_from_")
+        return (
+            f"{reader} from {source.replace('_', ' ').replace('csv', 'CSV')}" if source else reader
+        )
 
     def prepare(self, rows):
         self.rows = rows
@@ -73,7 +80,7 @@ class Readers(Job):
 
 
 class Commands(Job):
-    """Each runs in a new process on a long CSV, and reads what the commands before it wrote."""
+    """Each runs in a new process on a long CSV, and returns that process's peak memory."""
 
     title, axes = "pytsm", "simulated stays"
     tiny, usual, tenfold = (30,), (1000,), (10_000,)
@@ -100,7 +107,7 @@ class Commands(Job):
             launched = [sys.executable, "-c", self._LAUNCHER, sys.executable, *arguments]
             environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
             printed = subprocess.check_output(launched, cwd=self.folder, env=environment)
-            return {"peak": int(printed.split()[-1])}
+            return int(printed.split()[-1])
 
         return {"pytsm": run}
 
@@ -136,6 +143,8 @@ class Commands(Job):
         return self._command("index retriever stays.csv --history history -q")
 
     def search(self):
+        if not (self.folder / "history").exists():
+            self.index()["pytsm"]()
         return self._command("search retriever stays.csv --history history -o hits.csv")
 
 

@@ -100,7 +100,6 @@ class RangeSearch(Searching):
 class Changes(Job):
     title, axes = "HammingIndex", "codes"
     tiny, usual, tenfold = (1000,), (500_000,), (5 * M,)
-    slow = ("optimize",)
 
     def prepare(self, count):
         self.codes, self.ids = hamming_cases.uniform(count), torch.randperm(count).numpy()

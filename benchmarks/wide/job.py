@@ -23,7 +23,6 @@ class Job:
     usual: tuple
     tenfold: tuple
     awkward = ()
-    slow = ()  # methods that are timed by one call
 
     def __init__(self, shape, folder):
         self.folder = folder
@@ -31,9 +30,14 @@ class Job:
 
     @classmethod
     def methods(cls):
-        names = (name for base in cls.__mro__[-3::-1] for name in vars(base))
-        public = (name for name in dict.fromkeys(names) if not name.startswith("_"))
-        return [name for name in public if name != "prepare" and callable(getattr(cls, name))]
+        names = dict.fromkeys(name for base in cls.__mro__[-3::-1] for name in vars(base))
+        public = (name for name in names if not name.startswith("_"))
+        own = set(public) - {"prepare", *vars(Job)}
+        return [name for name in names if name in own and callable(getattr(cls, name))]
+
+    @classmethod
+    def name_of(cls, method):
+        return f"{cls.title} {method}"
 
     @classmethod
     def shapes(cls):

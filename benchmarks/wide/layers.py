@@ -3,11 +3,10 @@
 import torch
 from torch.nn import functional
 
-from benchmarks.measure import stepper
 from benchmarks.padded_hitanet import padded_hitanet, ragged_lengths, visits
 from benchmarks.wide.job import Job, agrees_with_plain_torch, beside_plain_torch
 from pytsm import nn, ops
-from pytsm.cli.contests import dense, series
+from pytsm.cli.contests import dense, series, stepper
 
 
 def uneven(batch, steps, kind="ragged"):

@@ -3,13 +3,12 @@
 import functools
 import shutil
 import tempfile
-import time
 from pathlib import Path
 
 import pytest
 import torch
 
-from benchmarks.measure import peak_memory, race
+from benchmarks.measure import peak_memory, race, seconds_of
 
 pytest.importorskip("faiss")
 pytest.importorskip("pypots")
@@ -42,33 +41,33 @@ def prepared():
         yield prepare
 
 
-def once(call):
-    start = time.perf_counter()
-    call()
-    return time.perf_counter() - start
+def timed(benchmark, calls):
+    """Each call's seconds, and pytsm's peak memory. A slow peer is called only once."""
+    ours, *peers = calls.values()
+    peak, first = peak_memory(ours), [seconds_of(call) for call in peers]
+    if min(first) < 0.5:
+        return race(benchmark, calls, seconds=0.15), peak
+    benchmark.pedantic(ours, rounds=1 if min(first) > 2 else 3)
+    return dict(zip(calls, [benchmark.stats["median"], *first], strict=True)), peak
 
 
 @pytest.mark.parametrize(("job", "size", "shape", "method"), CASES)
 def test_wide(benchmark, report, prepared, job, size, shape, method):
-    calls, results = getattr(prepared(job, shape), method)(), []
-    if (method in job.slow and size != "tiny") or job is files.Commands:
-        peak = peak_memory(lambda: results.append(benchmark.pedantic(calls["pytsm"])))
-        seconds = {name: once(call) for name, call in calls.items() if name != "pytsm"}
-        seconds["pytsm"] = benchmark.stats["median"]
+    calls = getattr(prepared(job, shape), method)()
+    if job is files.Commands:
+        peak = benchmark.pedantic(calls["pytsm"])
+        seconds = {"pytsm": benchmark.stats["median"]}
     else:
-        seconds = race(benchmark, calls, seconds=0.1)
-        peak = peak_memory(calls["pytsm"])
+        seconds, peak = timed(benchmark, calls)
     ours = seconds.pop("pytsm")
     best = min(seconds, key=seconds.get, default="")
     row = {
-        "call": f"{job.title} {method}".strip(),
-        "axes": job.axes,
-        "size": size,
+        "call": job.name_of(method),
         "shape": ", ".join(map(str, shape)),
         "seconds": ours,
-        "peak": results[0]["peak"] if job is files.Commands else peak,
+        "peak": peak,
         "peer": best.partition("/")[0],
         "ratio": seconds[best] / ours if best else None,
     }
-    benchmark.extra_info["row"] = row
-    report("Everything", **{name: row[name] for name in row if name not in ("axes", "size")})
+    benchmark.extra_info["row"] = row | {"title": job.title, "axes": job.axes, "size": size}
+    report("Everything", **row)

@@ -5,7 +5,7 @@ import importlib
 import io
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
@@ -39,11 +39,17 @@ def time_in_turns(calls: Calls, seconds: float, turns: int = 3) -> dict[str, lis
     return samples
 
 
-def median_seconds(calls: Calls, seconds: float, device: torch.device) -> dict[str, float]:
+def finishing(calls: Calls, device: torch.device) -> Calls:
+    """The calls, each of which waits until the device has done its work."""
+
     def finished(call: Callable[[], Any]) -> Callable[[], Any]:
         return lambda: (call(), torch.get_device_module(device).synchronize(device))
 
-    samples = time_in_turns({name: finished(call) for name, call in calls.items()}, seconds)
+    return {name: finished(call) for name, call in calls.items()}
+
+
+def median_seconds(calls: Calls, seconds: float, device: torch.device) -> dict[str, float]:
+    samples = time_in_turns(finishing(calls, device), seconds)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
@@ -62,12 +68,18 @@ def series(batch: int, steps: int, variables: int) -> tuple[Tensor, Tensor]:
     return x, torch.rand(batch, steps, dtype=torch.float64).cumsum(1)
 
 
-def training_step(module: nn.Module, forward: Callable[[], Tensor]) -> Callable[[], None]:
-    def step() -> None:
-        module.zero_grad()
-        forward().sum().backward()
+def stepper(
+    forward: Callable[[], Tensor], leaves: Iterable[Tensor], train: bool = True
+) -> Callable[[], Any]:
+    """A call that runs ``forward``, and with ``train`` also backward from a dense gradient."""
+    if not train:
+        return torch.no_grad()(forward)
+    wanted, upstream = list(leaves), torch.randn_like(forward())
+    return lambda: torch.autograd.grad(forward(), wanted, upstream, allow_unused=True)
 
-    return step
+
+def training_step(module: nn.Module, forward: Callable[[], Tensor]) -> Callable[[], Any]:
+    return stepper(forward, module.parameters())
 
 
 def dense(kind: type[nn.GRU | nn.LSTM], x: Tensor, size: int) -> tuple[nn.Module, Any]:

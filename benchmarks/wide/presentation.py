@@ -1,0 +1,103 @@
+"""The measured rows as Markdown tables and as a chart. The first setting is the main one."""
+
+import pandas as pd
+from matplotlib.ticker import NullLocator
+
+from benchmarks.measure import markdown_table
+from benchmarks.wide.job import SIZES
+from pytsm.plot import style
+
+CHARTED = (
+    "nn.GRUD with_backward",
+    "nn.GRUD streamed_step",
+    "nn.TimeAwareAttention with_backward",
+    "nn.CAMELOT with_backward",
+    "HammingIndex search",
+    "HammingIndex range_search",
+    "HammingIndex add",
+    "HammingIndex save",
+    "GRUDClassifier fit",
+    "GRUDClassifier predict_proba",
+    "GRUDClassifier load",
+    "HiTANetClassifier fit",
+    "CAMELOTClassifier fit",
+    "GAINImputer on a table fit",
+    "GAINImputer on a table transform",
+    "Retriever encode",
+    "Retriever search",
+    "read_panel from long CSV",
+    "read_table",
+)
+
+
+def _number(value, digits=2):
+    return f"{float(f'{value:.{digits}g}'):,f}".rstrip("0").rstrip(".")
+
+
+def _ratio(ratio):
+    if pd.isna(ratio):
+        return ""
+    return f"**{_number(ratio)}x**" if round(ratio, 2) < 1 else f"{_number(ratio)}x"
+
+
+def _time(row):
+    time = _number(1e3 * row["seconds"])
+    return time if pd.isna(row["ratio"]) else f"{time} ({_ratio(row['ratio'])})"
+
+
+def _peers(rows):
+    return ", ".join(sorted(set(rows["peer"]) - {""}))
+
+
+def markdown(table):
+    main, *others = table["setting"].unique()
+    sized, awkward = table[table["size"] != "awkward"], table[table["size"] == "awkward"]
+    calls, shapes, odd = [], {}, []
+    for call, rows in sized.groupby("call", sort=False):
+        at = {(row["setting"], row["size"]): row for _, row in rows.iterrows()}
+        calls.append(
+            {"call": call, "peer": _peers(rows)}
+            | {size: _time(at[main, size]) for size in SIZES}
+            | {"MB": " / ".join(f"{at[main, size]['peak'] / 1e6:,.0f}" for size in SIZES[1:])}
+            | {setting: _time(at[setting, "usual"]) for setting in others}
+            | {"worst": _ratio(rows["ratio"].min())}
+        )
+        sizes = (rows["axes"].iloc[0], *(at[main, size]["shape"] for size in SIZES))
+        shapes.setdefault(sizes, {})[rows["title"].iloc[0]] = None
+    for (call, shape), rows in awkward.groupby(["call", "shape"], sort=False):
+        first, *rest = (row for _, row in rows.iterrows())
+        odd.append(
+            {"call": call, "shape": shape, "peer": _peers(rows), main: _time(first)}
+            | {"MB": f"{first['peak'] / 1e6:,.0f}"}
+            | {row["setting"]: _ratio(row["ratio"]) for row in rest}
+        )
+    inputs = [
+        dict(zip(("of", "numbers", *SIZES), ("; ".join(titles), *sizes), strict=True))
+        for sizes, titles in shapes.items()
+    ]
+    parts = {"Every call": calls, "The three sizes": inputs, "Awkward shapes": odd}
+    return "\n".join(f"## {title}\n\n{markdown_table(rows)}\n" for title, rows in parts.items())
+
+
+def chart(table):
+    rows = table[(table["setting"] == table["setting"].iloc[0]) & table["size"].isin(SIZES)]
+    ratios = rows.pivot(index="call", columns="size", values="ratio").reindex(CHARTED).dropna()
+    usual = rows[rows["size"] == "usual"].set_index("call")
+    labels = [f"{call}  ({usual['peer'][call]})" for call in ratios.index]
+    figure, ax = style.axes(size=(8.5, 1.2 + 0.26 * len(labels)))
+    ax.axvline(1, color=style.GREY, linewidth=1)
+    if len(labels):
+        colors = [style.BLUE if ratio >= 1 else style.RED for ratio in ratios["usual"]]
+        ax.barh(labels, ratios["usual"] - 1, 0.62, left=1, color=colors, label="usual size")
+        ax.plot(ratios["tiny"], labels, "o", color="black", mfc="white", ms=4.5, label="tiny")
+        ax.plot(ratios["tenfold"], labels, "D", color="black", ms=3.5, label="ten times usual")
+    ax.set_xscale("log")
+    ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50]
+    ax.set_xticks(ticks, [f"{tick}x" for tick in ticks])
+    ax.xaxis.set_minor_locator(NullLocator())
+    ax.set_xlabel("pytsm's speed over that of the fastest peer, in brackets")
+    ax.set_ylim(len(labels) - 0.4, -0.6)
+    ax.grid(axis="x", color=style.GREY, alpha=0.2)
+    ax.set_axisbelow(True)
+    figure.legend(loc="outside upper right", ncols=3, frameon=False, fontsize=9)
+    return figure
