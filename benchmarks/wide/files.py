@@ -17,10 +17,8 @@ class Readers(Job):
 
     @classmethod
     def name_of(cls, method):
-        reader, _, source = method.partition("_from_")
-        return (
-            f"{reader} from {source.replace('_', ' ').replace('csv', 'CSV')}" if source else reader
-        )
+        reader, *source = method.replace("csv", "CSV").replace("parquet", "Parquet").split("_from_")
+        return " from ".join([reader, *(words.replace("_", " ") for words in source)])
 
     def prepare(self, rows):
         self.rows = rows
@@ -84,6 +82,7 @@ class Commands(Job):
 
     title, axes = "pytsm", "simulated stays"
     tiny, usual, tenfold = (30,), (1000,), (10_000,)
+    unsized = "imports_alone", "help", "info", "options", "demo", "bench"
     # A child's peak memory starts at that of its parent, so a small launcher stands between.
     _LAUNCHER = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
@@ -120,6 +119,18 @@ class Commands(Job):
 
     def help(self):
         return self._command("--help")
+
+    def info(self):
+        return self._command("info")
+
+    def options(self):
+        return self._command("options grud")
+
+    def demo(self):
+        return self._command("demo -q")
+
+    def bench(self):
+        return self._command("bench grud --seconds 0.1 -q")
 
     def fit(self):
         return self._command("fit stays.csv --labels died.csv --set max_epochs=2 -o fitted -q")

@@ -63,6 +63,10 @@ class Searching(Job):
 class Ops(Searching):
     title = "ops"
 
+    @classmethod
+    def name_of(cls, method):
+        return f"ops.{method}"
+
     def hamming_topk(self):
         tensors = torch.from_numpy(self.queries), torch.from_numpy(self.codes)
         return self._nearest(lambda: pytsm.ops.hamming_topk(*tensors, self.k))

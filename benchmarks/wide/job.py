@@ -23,6 +23,7 @@ class Job:
     usual: tuple
     tenfold: tuple
     awkward = ()
+    unsized = ()  # methods that read no input, and so run at the usual size alone
 
     def __init__(self, shape, folder):
         self.folder = folder

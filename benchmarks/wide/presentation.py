@@ -41,8 +41,14 @@ def _ratio(ratio):
 
 
 def _time(row):
+    if row is None:
+        return ""
     time = _number(1e3 * row["seconds"])
     return time if pd.isna(row["ratio"]) else f"{time} ({_ratio(row['ratio'])})"
+
+
+def _megabytes(row):
+    return f"{max(row['peak'], 0) / 1e6:,.0f}"
 
 
 def _peers(rows):
@@ -57,18 +63,19 @@ def markdown(table):
         at = {(row["setting"], row["size"]): row for _, row in rows.iterrows()}
         calls.append(
             {"call": call, "peer": _peers(rows)}
-            | {size: _time(at[main, size]) for size in SIZES}
-            | {"MB": " / ".join(f"{at[main, size]['peak'] / 1e6:,.0f}" for size in SIZES[1:])}
-            | {setting: _time(at[setting, "usual"]) for setting in others}
+            | {size: _time(at.get((main, size))) for size in SIZES}
+            | {"MB": " / ".join(_megabytes(at[main, s]) for s in SIZES[1:] if (main, s) in at)}
+            | {setting: _time(at.get((setting, "usual"))) for setting in others}
             | {"worst": _ratio(rows["ratio"].min())}
         )
-        sizes = (rows["axes"].iloc[0], *(at[main, size]["shape"] for size in SIZES))
-        shapes.setdefault(sizes, {})[rows["title"].iloc[0]] = None
+        if all((main, size) in at for size in SIZES):
+            sizes = (rows["axes"].iloc[0], *(at[main, size]["shape"] for size in SIZES))
+            shapes.setdefault(sizes, {})[rows["title"].iloc[0]] = None
     for (call, shape), rows in awkward.groupby(["call", "shape"], sort=False):
         first, *rest = (row for _, row in rows.iterrows())
         odd.append(
             {"call": call, "shape": shape, "peer": _peers(rows), main: _time(first)}
-            | {"MB": f"{first['peak'] / 1e6:,.0f}"}
+            | {"MB": _megabytes(first)}
             | {row["setting"]: _ratio(row["ratio"]) for row in rest}
         )
     inputs = [

@@ -23,6 +23,7 @@ CASES = [
     for size, shape in job.shapes()
     for method in job.methods()
     if size != "awkward" or method not in ("save", "load")
+    if size == "usual" or method not in job.unsized
 ]
 
 

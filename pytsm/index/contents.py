@@ -56,8 +56,8 @@ class Contents:
 
     @functools.cached_property
     def takes_bare_codes(self) -> bool:
-        """Whether adding codes alone, however many, cannot be refused."""
-        return not self.layout and self.next_id < MAX_ID // 2
+        """Whether it holds codes alone, and cannot refuse more of those."""
+        return bool(self.segments) and not self.layout and self.next_id < MAX_ID // 2
 
     def adding(self, batch: Batch, copy: bool = True) -> Self:
         batch = checked(batch, self.bits // 8)
