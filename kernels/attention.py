@@ -55,6 +55,22 @@ def _scores(
     return tl.where(visible, scores, float("-inf")), gaps
 
 
+@triton.jit
+def _keys_and_values(
+    qkv: tl.tensor,
+    row: tl.tensor,
+    count: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of ``count`` rows from ``row`` on, for the head that ``qkv`` points at."""
+    block = qkv + row * (3 * WIDTH)
+    k = load_block(block + WIDTH, count, DIM, 3 * WIDTH, ROWS, PADDED)
+    return k, load_block(block + 2 * WIDTH, count, DIM, 3 * WIDTH, ROWS, PADDED)
+
+
 @jit_for_any_batch
 def forward_kernel(
     qkv: tl.tensor,
@@ -88,9 +104,7 @@ def forward_kernel(
     total = tl.zeros([OWN], tl.float32)
     mixed = tl.zeros([OWN, PADDED], tl.float32)
     for step in range(0, tl.minimum(first + OWN, length) if CAUSAL else length, WALK):
-        block = qkv + (start + step) * (3 * WIDTH)
-        k = load_block(block + WIDTH, length - step, DIM, 3 * WIDTH, WALK, PADDED)
-        v = load_block(block + 2 * WIDTH, length - step, DIM, 3 * WIDTH, WALK, PADDED)
+        k, v = _keys_and_values(qkv, start + step, length - step, DIM, WIDTH, WALK, PADDED)
         products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         walked = step + tl.arange(0, WALK)
         scores, _ = _scores(products, times, decay, own, walked, length, DIM, -CAUSAL)
@@ -147,9 +161,7 @@ def query_backward_kernel(
     grad_q = tl.zeros([OWN, PADDED], tl.float32)
     grad_rate = tl.zeros([OWN], tl.float32)
     for step in range(0, tl.minimum(first + OWN, length) if CAUSAL else length, WALK):
-        block = qkv + (start + step) * (3 * WIDTH)
-        k = load_block(block + WIDTH, length - step, DIM, 3 * WIDTH, WALK, PADDED)
-        v = load_block(block + 2 * WIDTH, length - step, DIM, 3 * WIDTH, WALK, PADDED)
+        k, v = _keys_and_values(qkv, start + step, length - step, DIM, WIDTH, WALK, PADDED)
         products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         walked = step + tl.arange(0, WALK)
         scores, gaps = _scores(products, times, decay, own, walked, length, DIM, -CAUSAL)
@@ -196,8 +208,7 @@ def key_backward_kernel(
     qkv += head * DIM
     row, count, own = start + first, length - first, first + tl.arange(0, OWN)
 
-    k = load_block(qkv + row * (3 * WIDTH) + WIDTH, count, DIM, 3 * WIDTH, OWN, PADDED)
-    v = load_block(qkv + row * (3 * WIDTH) + 2 * WIDTH, count, DIM, 3 * WIDTH, OWN, PADDED)
+    k, v = _keys_and_values(qkv, row, count, DIM, WIDTH, OWN, PADDED)
     grad_k = tl.zeros([OWN, PADDED], tl.float32)
     grad_v = tl.zeros([OWN, PADDED], tl.float32)
     for step in range(first if CAUSAL else 0, length, WALK):
