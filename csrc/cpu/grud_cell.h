@@ -117,13 +117,18 @@ class Team {
   int turn_ = 0;
 };
 
+// Whether the weights are too many for a core's own cache.
+inline bool has_large_weights(const Inputs& in) {
+  return 3 * in.size * (in.features() + in.size) > 200'000;
+}
+
 // A pass for each share of the plan, with the packed weights that it reads.
 template <class Weights, class Pass>
 class Passes {
  public:
   template <class... Buffers>
   Passes(const Inputs& in, const Plan& plan, const Buffers&... buffers)
-      : plan_(plan), shared_(3 * in.size * (in.features() + in.size) > kMostOwnWeights) {
+      : plan_(plan), shared_(has_large_weights(in)) {
     passes_.reserve(plan.shares());
     for (int share = 0; share < plan.shares(); ++share) {
       if (share > 0) moats_.add(saved_width(in.variables, in.size));
@@ -146,11 +151,8 @@ class Passes {
   }
 
  private:
-  // Packing weights that fit a core's own cache is faster than fetching them from another core's.
-  static constexpr int64_t kMostOwnWeights = 200'000;
-
   const Plan& plan_;
-  const bool shared_;
+  const bool shared_;  // small weights are packed faster than fetched from another core's cache
   Moats moats_;
   std::deque<Weights> weights_;
   std::vector<Pass> passes_;

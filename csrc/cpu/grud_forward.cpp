@@ -11,7 +11,8 @@ class Weights {
   Weights(const Inputs& inputs, const Plan& plan)
       : maps_(maps(inputs, inputs.parameters)),
         size_(inputs.size),
-        packed_(plan.real_steps() > kFewSteps) {
+        packed_(plan.real_steps() >
+                (inputs.steps == 1 && has_large_weights(inputs) ? kFewRowsOfLarge : kFewSteps)) {
     for (int name = 0; packed_ && name < kMaps; ++name) {
       storage_[name] = Scratch(Panels::floats(maps_[name].depth(), columns(name)));
       panels_[name] = {storage_[name].data(), maps_[name].depth()};
@@ -45,7 +46,8 @@ class Weights {
   }
 
  private:
-  static constexpr int64_t kFewSteps = 2;  // up to here, packing costs more than it saves
+  // Up to here, packing costs more than it saves.
+  static constexpr int64_t kFewSteps = 2, kFewRowsOfLarge = 40;
 
   const std::array<Map<const float>, kMaps> maps_;
   const int64_t size_;

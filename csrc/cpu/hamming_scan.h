@@ -62,9 +62,8 @@ class Scanner {
 
   // `begin` is a multiple of kRowAlignment.
   void scan(const Segment& segment, int64_t begin, int64_t end, std::span<Scanning*> queries) {
-    const bool slices =
-        end - begin >= 2 * kRowAlignment &&
-        cost::sliced(width(), queries.size()) < cost::direct(width(), queries.size());
+    const bool slices = end - begin > kRowAlignment && cost::sliced(width(), queries.size()) <
+                                                           cost::direct(width(), queries.size());
     if (slices && !block_) block_.emplace(width());
     const int64_t step = slices ? block_->capacity()
                                 : std::clamp(kDirectBlockBytes / width() & -kRowAlignment,
@@ -89,7 +88,7 @@ class Scanner {
         if (slices) {
           if (!filled) block_->fill<kWidth>(segment.codes + first * width(), last - first);
           filled = true;
-          scan_sliced(segment, first, *query);
+          scan_sliced(segment, first, last, words, *query);
         } else {
           scan_direct(segment, first, last, words, *query, count == 1);
         }
@@ -105,6 +104,7 @@ class Scanner {
   static constexpr int kDirectBlockBytes = 16 << 10, kBytesAhead = 4 << 10;
   static constexpr int kCandidates = 64;  // listed before the limit is brought up to date
   static constexpr int kDense = 6;        // candidates in 64 rows from which vector tests pay
+  static constexpr int kLeadWords = 4;
   static constexpr int kMaxTiles = kMaxBlockRows / kTileRows;
 
   int width() const { return kWidth ? kWidth : width_; }
@@ -174,11 +174,18 @@ class Scanner {
     }
   }
 
-  void scan_sliced(const Segment& segment, int64_t first, Scanning& query) {
+  void scan_sliced(const Segment& segment, int64_t first, int64_t last, uint64_t words,
+                   Scanning& query) {
+    // Without a limit every row of the block would be a candidate. A few rows give one.
+    const int lead = query.selection.limit() > 8 * width() ? kLeadWords : 0;
+    if (const uint64_t leading = words & low_bits(lead)) {
+      scan_direct(segment, first, std::min(last, first + 64 * lead), leading, query, false);
+    }
     if (!query.sliced) query.sliced.emplace(query.code, width());
     Words masks[kMaxTiles];
     const int limit = query.selection.limit();
-    uint64_t words = block_->nearer(*query.sliced, limit, all_allowed_ ? nullptr : allowed_, masks);
+    words = block_->nearer(*query.sliced, limit, all_allowed_ ? nullptr : allowed_, masks);
+    words &= ~low_bits(lead);
     if (!words) return;
     int count = 0;
     for (; words; words &= words - 1) {

@@ -133,6 +133,41 @@ void multiply(Left left, Right right, Result result, int64_t rows, int64_t depth
   }
 }
 
+// One vector of each of kRows results: their products with `count` rows of `weights`.
+template <int kRows>
+void dot_products(Left left, const float* weights, Result result, int64_t depth, int count,
+                  Into into) {
+  constexpr int kColumns = kLanes / kRows;
+  float totals[kRows][kLanes];
+  for (int first = 0; first < kLanes; first += kColumns) {
+    Floats sums[kLanes] = {};  // [kRows, kColumns]
+    const auto add = [&](int64_t k, int64_t width) __attribute__((always_inline)) {
+      Floats a[kRows];
+#pragma GCC unroll 4
+      for (int r = 0; r < kRows; ++r) a[r] = load_first(left.data + r * left.row_stride + k, width);
+#pragma GCC unroll 16
+      for (int j = 0; j < kColumns; ++j) {
+        if (first + j >= count) continue;
+        const Floats b = load_first(weights + (first + j) * depth + k, width);
+#pragma GCC unroll 4
+        for (int r = 0; r < kRows; ++r) sums[r * kColumns + j] += a[r] * b;
+      }
+    };
+    int64_t k = 0;
+    for (; k + kLanes <= depth; k += kLanes) add(k, kLanes);
+    if (k < depth) add(k, depth - k);
+    transpose_block(sums);
+    Floats total = {};
+#pragma GCC unroll 16
+    for (int j = 0; j < kLanes; ++j) total += sums[j];
+    for (int i = 0; i < kLanes; ++i) totals[i / kColumns][first + i % kColumns] = total[i];
+  }
+  for (int r = 0; r < kRows; ++r) {
+    float* const to = result.from(r, 0).data;
+    store(to, into == Into::kAdd ? load(to) + load(totals[r]) : load(totals[r]));
+  }
+}
+
 constexpr int kSparseDepth = 64, kSparseVectors = 12;
 
 // Which of the first `count` values, at most kSparseDepth, are not zero.
@@ -246,23 +281,18 @@ void pair_rows(const float* from, int64_t stride, Result to, int64_t rows, int64
 
 void matmul_transposed(Left left, const float* weights, Result result, int64_t rows, int64_t depth,
                        int64_t columns, Into into) {
+  constexpr int kRows = kLanes / 4;  // the most that leave each row four columns
   for (int64_t column = 0; column < columns; column += kLanes) {
-    const int64_t count = std::min<int64_t>(kLanes, columns - column);
-    for (int64_t row = 0; row < rows; ++row) {
-      Floats sums[kLanes] = {};
-      for (int64_t k = 0; k < depth; k += kLanes) {
-        const Floats a = load_first(left.data + row * left.row_stride + k, depth - k);
-#pragma GCC unroll 16
-        for (int j = 0; j < kLanes; ++j) {
-          if (j < count) sums[j] += a * load_first(weights + (column + j) * depth + k, depth - k);
-        }
-      }
-      transpose_block(sums);
-      float* const to = result.data + row * result.row_stride + column;
-      Floats total = into == Into::kAdd ? load(to) : Floats{};
-#pragma GCC unroll 16
-      for (int j = 0; j < kLanes; ++j) total += sums[j];
-      store(to, total);
+    const int count = std::min<int64_t>(kLanes, columns - column);
+    const float* const own = weights + column * depth;
+    int64_t row = 0;
+    for (; row + kRows <= rows; row += kRows) {
+      dot_products<kRows>({left.data + row * left.row_stride, left.row_stride}, own,
+                          result.from(row, column), depth, count, into);
+    }
+    for (; row < rows; ++row) {
+      dot_products<1>({left.data + row * left.row_stride, left.row_stride}, own,
+                      result.from(row, column), depth, count, into);
     }
   }
 }

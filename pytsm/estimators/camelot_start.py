@@ -12,6 +12,7 @@ import torch
 from sklearn.cluster import KMeans
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.mixture import GaussianMixture
+from threadpoolctl import threadpool_limits
 from torch import Tensor
 
 from pytsm.estimators.camelot_grid import GridInputs
@@ -85,7 +86,9 @@ def starting_clusters(
         for weight in _PHYSIOLOGY_WEIGHTS
     )
     compromise = next((c for c in mixed if unexplained(c) <= limit and large_enough(c)), bands)
-    natural = filter(large_enough, _natural_groups(physiology, compromise, count, rng))
+    # NumPy and SciPy have a pool of threads each, and on these small products the two fight.
+    with threadpool_limits(1, "blas"):
+        natural = filter(large_enough, _natural_groups(physiology, compromise, count, rng))
     worst = validation_loss(compromise) + _CHANCE / len(validation)
     return next((groups for groups in natural if validation_loss(groups) <= worst), compromise)
 

@@ -75,6 +75,11 @@ def test_threads_that_share_a_wide_cell_change_no_bit(instruction_set, sizes, th
     assert_matches_reference(inputs)
 
 
+@pytest.mark.parametrize("sizes", [(7, 1, 21, 270), (39, 1, 999, 37)])
+def test_one_step_of_several_rows_on_large_weights(instruction_set, sizes):
+    assert_matches_reference(random_inputs(*sizes, ragged=False))
+
+
 def test_one_long_row_among_short_ones(instruction_set):
     inputs = random_inputs(4, 250, 5, 16)._replace(lengths=torch.tensor([2, 250, 0, 97]))
     assert_matches_reference(inputs)
