@@ -61,7 +61,7 @@ class Searching(Job):
 
 
 class Ops(Searching):
-    title = "ops"
+    title = "ops.hamming_*"
 
     @classmethod
     def name_of(cls, method):

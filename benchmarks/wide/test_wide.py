@@ -1,10 +1,12 @@
 """Times every job in this process's setting. ``python -m benchmarks.wide`` runs all settings."""
 
 import functools
+import gc
 import shutil
 import tempfile
 from pathlib import Path
 
+import pyarrow
 import pytest
 import torch
 
@@ -45,6 +47,8 @@ def prepared():
 def timed(benchmark, calls):
     """Each call's seconds, and pytsm's peak memory. A slow peer is called only once."""
     ours, *peers = calls.values()
+    gc.collect()
+    pyarrow.default_memory_pool().release_unused()  # or the call would reuse what a peer left
     peak, first = peak_memory(ours), [seconds_of(call) for call in peers]
     if min(first) < 0.5:
         return race(benchmark, calls, seconds=0.15), peak
