@@ -25,6 +25,12 @@ def timed(call, *arguments):
     return call(*arguments), time.perf_counter() - start
 
 
+def miss_forest():
+    threads = torch.get_num_threads()
+    forest = ExtraTreesRegressor(40, max_features=1 / 3, n_jobs=threads, random_state=0)
+    return IterativeImputer(forest, max_iter=4)
+
+
 def gappy_table(folder, name, seed):
     truth = pd.read_csv(folder / f"{name}.csv").to_numpy(float)
     truth = (truth - truth.min(0)) / np.ptp(truth, axis=0)
@@ -53,10 +59,7 @@ def test_tables(public_data, report, name, seed):
     truth, hidden = gappy_table(public_data, name, seed)
     imputers = {"GAINImputer": GAINImputer(random_state=seed)}
     if seed == 0:
-        forest = ExtraTreesRegressor(
-            40, max_features=1 / 3, n_jobs=torch.get_num_threads(), random_state=0
-        )
-        imputers |= {"MissForest": IterativeImputer(forest, max_iter=4), "MICE": IterativeImputer()}
+        imputers |= {"MissForest": miss_forest(), "MICE": IterativeImputer()}
     report_each(report, "Tables, 20% hidden", truth, hidden, imputers, table=name, seed=seed)
 
 

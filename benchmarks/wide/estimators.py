@@ -6,12 +6,12 @@ import functools
 import numpy as np
 import torch
 from sklearn.base import clone
-from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer
 from sklearn.neighbors import NearestNeighbors
 
 import pytsm
+from benchmarks.test_gain import miss_forest
 from benchmarks.wide.job import Job, beside_plain_torch, flushed
 from benchmarks.wide.layers import uneven
 from pytsm.cli.contests import peer
@@ -44,10 +44,8 @@ class Fitted(Job):
         self._fit()
         return self.model
 
-    def _on_data(self, method, **options):
-        return beside_plain_torch(
-            functools.partial(getattr(self.model, method), self.data[0], **options)
-        )
+    def _on_data(self, method):
+        return beside_plain_torch(functools.partial(getattr(self.model, method), self.data[0]))
 
     def fit(self):
         return beside_plain_torch(self._fit)
@@ -135,8 +133,7 @@ class GAINOnTables(Fitted):
         self.data, self.estimator = [walks(rows, columns, missing=0.2)], pytsm.GAINImputer()
 
     def fit(self):
-        forest = ExtraTreesRegressor(40, max_features=1 / 3, n_jobs=torch.get_num_threads())
-        imputer = IterativeImputer(forest, max_iter=4)
+        imputer = miss_forest()
         return {"pytsm": self._fit, "MissForest": lambda: imputer.fit(*self.data)}
 
     def transform(self):

@@ -6,7 +6,6 @@ import torch
 
 import pytsm
 
-PLAIN = "plain torch"
 SIZES = ("tiny", "usual", "tenfold")
 
 
@@ -29,12 +28,14 @@ class Job:
         self.folder = folder
         self.prepare(*shape)
 
+    def prepare(self, *shape):
+        raise NotImplementedError
+
     @classmethod
     def methods(cls):
-        names = dict.fromkeys(name for base in cls.__mro__[-3::-1] for name in vars(base))
-        public = (name for name in names if not name.startswith("_"))
-        own = set(public) - {"prepare", *vars(Job)}
-        return [name for name in names if name in own and callable(getattr(cls, name))]
+        names = dict.fromkeys(name for base in reversed(cls.__mro__) for name in vars(base))
+        own = (name for name in names if name[0] != "_" and not hasattr(Job, name))
+        return [name for name in own if callable(getattr(cls, name))]
 
     @classmethod
     def name_of(cls, method):
@@ -48,7 +49,7 @@ class Job:
 
 def beside_plain_torch(call):
     """The baseline where no other library has the model: pytsm on its reference ops."""
-    return {"pytsm": call, PLAIN: pytsm.backend("reference")(call)}
+    return {"pytsm": call, "plain torch": pytsm.backend("reference")(call)}
 
 
 def agrees_with_plain_torch(forward):

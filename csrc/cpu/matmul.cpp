@@ -237,9 +237,9 @@ bool is_sparse(Left left, int64_t rows, int64_t depth, int64_t columns) {
   constexpr int kSampleStride = 5;
   int64_t sampled = 0, nonzero = 0;
   for (int64_t row = 0; row < rows; row += kSampleStride, ++sampled) {
-    for (int64_t k = 0; k < depth; k += kLanes) {
+    for (int64_t k = 0; k < depth; k += kSparseDepth) {
       const float* const values = left.data + row * left.row_stride + k;
-      nonzero += std::popcount(nonzero_bits(load_first(values, depth - k)));
+      nonzero += std::popcount(nonzero_among(values, std::min<int64_t>(kSparseDepth, depth - k)));
     }
   }
   // In rough cycles: a vector costs twice as much, and each block of a row has a fixed price.

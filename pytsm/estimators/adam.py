@@ -27,7 +27,7 @@ class Adam:
         for parameter in self.parameters:  # the fused step walks all its buffers in one order
             parameter.data = parameter.data.contiguous()
         sizes = [parameter.numel() for parameter in self.parameters]
-        self._max_norm, self._shared = max_gradient_norm, distributed.world_size() > 1
+        self._max_norm = max_gradient_norm
         self._gradient, *moments = self.parameters[0].new_zeros(3, sum(sizes))
         self._steps = torch.zeros((), dtype=torch.float32, device=self._gradient.device)
         self._gradients, first, second = (
@@ -48,8 +48,7 @@ class Adam:
         gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         with torch.no_grad():
             torch._foreach_copy_(self._gradients, gradients)
-            if self._shared:
-                distributed.average_(self._gradient)
+            distributed.average_(self._gradient)
             excess = None
             if self._max_norm is not None:
                 norm = torch.linalg.vector_norm(self._gradient)

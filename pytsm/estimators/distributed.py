@@ -18,7 +18,8 @@ def _enabled() -> bool:
 
 
 def world_size() -> int:
-    return dist.get_world_size() if _enabled() and dist.is_initialized() else 1
+    joined = dist.is_available() and dist.is_initialized()  # first: each training step asks
+    return dist.get_world_size() if joined and _enabled() else 1
 
 
 def _work_alone() -> None:

@@ -27,14 +27,14 @@ def _conditionals(
     missing = np.isnan(centered)
     centered[missing] = 0
     counts = missing.sum(1)
+    # NumPy's product would leave its own threads spinning beside the network's.
+    factor = torch.tensor(precision, device="cpu")
     for k in np.unique(counts[counts > 0]):
         alike = np.flatnonzero(counts == k)
         for rows in np.array_split(alike, min(len(alike), -(-len(alike) * k * k // _CHUNK))):
             gaps = np.nonzero(missing[rows])[1].reshape(-1, k)
             covariance = np.linalg.inv(precision[gaps[:, :, None], gaps[:, None, :]])
-            # NumPy's product would leave its own threads spinning beside the network's.
-            pulls = torch.from_numpy(centered[rows]) @ torch.tensor(precision)
-            pull = np.take_along_axis(pulls.numpy(), gaps, 1)
+            pull = np.take_along_axis((torch.from_numpy(centered[rows]) @ factor).numpy(), gaps, 1)
             centered[rows[:, None], gaps] = -(covariance @ pull[..., None])[..., 0]
             yield rows[:, None], gaps, covariance
 

@@ -15,9 +15,9 @@ from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Who
 from pytsm.estimators.scaling import Scaling
 from pytsm.nn.linear import Linear
 from pytsm.nn.summary import summarize
+from pytsm.ops.summary import STATISTICS
 
 Variant = Literal["decay", "mean", "forward", "simple", "simple_no_mask", "simple_no_gaps"]
-_STATISTICS = 7  # that summarize gives for each variable
 
 
 def _summary_and_static(batch: Batch) -> Tensor:
@@ -46,7 +46,7 @@ class _StateAndSummary(GRUDEncoder):
         if summary_size:
             self.summary = nn.Sequential(
                 Dropout(self.layer.dropout),
-                Linear(_STATISTICS * variables + scaling.static_size, summary_size),
+                Linear(len(STATISTICS) * variables + scaling.static_size, summary_size),
                 nn.GELU(),
             )
             self.width += summary_size
@@ -56,7 +56,7 @@ class _StateAndSummary(GRUDEncoder):
             batch = batch._replace(times=batch.times / self.time_unit)
         if self.summary is None:
             return super().forward(batch)
-        static = batch.static[:, _STATISTICS * self.layer.input_size :]
+        static = batch.static[:, len(STATISTICS) * self.layer.input_size :]
         state = super().forward(batch._replace(static=static))
         return torch.cat([state, self.summary(batch.static)], 1)
 

@@ -109,7 +109,7 @@ class FusedOp:
         if not meta and (
             backend == "reference"
             or (torch.onnx.is_in_onnx_export() if compiling else transformed())
-            or (tracked and any(name not in self.differentiable for name in tracked))
+            or any(name not in self.differentiable for name in tracked)
         ):
             with without_autocast(arguments[0].device):
                 return self.reference(*arguments)

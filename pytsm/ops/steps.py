@@ -56,11 +56,9 @@ def real_steps(
     lengths = lengths.long()
 
     plain = can_read(times) and can_read(lengths) and not times.requires_grad
-    backend = (
-        backends.choose("cpu", "reference") if plain and dtype is torch.float32 else "reference"
-    )
-    if backend != "reference" and times.dtype in (torch.float32, torch.float64, torch.int64):
-        arrays = backends.module(backend).real_steps(times.numpy(), lengths.numpy())
+    kernels = backends.cpu_kernels() if plain and dtype is torch.float32 else None
+    if kernels and times.dtype in (torch.float32, torch.float64, torch.int64):
+        arrays = kernels.real_steps(times.numpy(), lengths.numpy())
         if arrays is not None and count in (None, len(arrays[1])):  # or the reference says why not
             return Steps._make((*map(torch.from_numpy, arrays), None, longest))
     return reference(times, lengths, dtype, count)

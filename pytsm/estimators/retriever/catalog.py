@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pytsm.data import clock
+from pytsm.data.reading.ids import PLAIN_INTEGER
 from pytsm.data.sequences import Sequences
 
 NEVER = np.iinfo(np.int64).max  # the time of a row without steps: it is never in the past
@@ -79,7 +80,7 @@ def _keys(ids: np.ndarray) -> np.ndarray:
     if ids.dtype.kind == "i":
         return ids
     keys = pd.util.hash_array(ids, categorize=False).view(np.int64) | np.iinfo(np.int64).min
-    plain = pd.Series(ids, dtype="string[pyarrow]").str.fullmatch(r"0|-?[1-9]\d{0,17}")
+    plain = pd.Series(ids, dtype="string[pyarrow]").str.fullmatch(PLAIN_INTEGER)
     plain = plain.to_numpy(bool)
     keys[plain] = ids[plain].astype(np.int64)
     return keys
