@@ -26,6 +26,12 @@ def data(kind):
         ), y
     if kind == "table":
         return pd.DataFrame(x[:, 1], columns=list("abc")).assign(label=y), None
+    if kind == "array":
+        return x, wave[:, 0, :] > 0  # three labels
+    if kind == "dated":
+        times = np.datetime64("2024-03-01") + np.array([0, 1, 3, 7, 8, 20], "timedelta64[h]")
+        lengths, ids = 1 + np.arange(40) % 6, [f"s{i}" for i in range(40)]
+        return pytsm.Panel.from_array(x, times, lengths, static=x[:, 1, :2], ids=ids), y
     return pytsm.Panel.from_array(x, [0, 1, 3, 7, 8, 20], static=wave[:, 1, :2]), y
 
 
@@ -59,11 +65,28 @@ if __name__ == "__main__":
         "gain-table": pytsm.GAINImputer(steps_per_epoch=5, **small),
         "gain-panel": pytsm.GAINImputer(steps_per_epoch=5, **small),
         "retriever-panel": pytsm.Retriever(bits=16, **small),
+        "retriever-visits": pytsm.Retriever(bits=16, **small),
+        "retriever-joint-panel": pytsm.Retriever(bits=16, encoder="joint", **small),
+        "retriever-attention-panel": pytsm.Retriever(bits=16, encoder="attention", **small),
+        "retriever-none-array": pytsm.Retriever(bits=16, encoder="none", **small),
+        "retriever-none-visits": pytsm.Retriever(bits=16, encoder="none", **small),
+        "camelot-grud-dated": pytsm.CAMELOTClassifier(n_clusters=2, encoder="grud", **small),
+        "gain-dated": pytsm.GAINImputer(steps_per_epoch=5, **small),
+        "grud-dated": pytsm.GRUDClassifier(summary_size=8, n_members=2, **small),
+        "grud-paper-array": pytsm.GRUDClassifier(summary_size=0, n_members=1, **small),
+        "grud-stacked-panel": pytsm.GRUDClassifier(
+            summary_size=4, variant="simple", num_layers=2, bidirectional=True, n_members=1, **small
+        ),
+        "hitanet-causal-dated": pytsm.HiTANetClassifier(
+            width=8, causal=True, time_bias=True, time_scale="4h", max_epochs=2, random_state=0
+        ),
     }.items():
+        stem = FOLDER / f"{pytsm.__version__}-{name}"
+        if Path(f"{stem}.pytsm").exists():
+            continue
         X, y = data(name.split("-")[-1])
         model.fit(X, y)
         if isinstance(model, pytsm.Retriever):
             model.add(X)
-        stem = FOLDER / f"{pytsm.__version__}-{name}"
         model.save(f"{stem}.pytsm")
         np.save(f"{stem}.npy", result(model, X).astype(np.float32))
