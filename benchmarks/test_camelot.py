@@ -7,7 +7,7 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score, log_loss
 
 import pytsm
-from pytsm.estimators.camelot_start import trajectories
+from pytsm.estimators.camelot.start import trajectories
 from pytsm.metrics import outcome_scores, separation_scores
 
 SEEDS = range(3)

@@ -22,7 +22,7 @@ _NAMES = {
     "CAMELOTClassifier": "estimators.camelot",
     "GAINImputer": "estimators.gain",
     "Retriever": "estimators.retriever",
-    "load": "estimators.saving",
+    "load": "modelfile",
 }
 _MODULES = {
     "nn": "nn",

@@ -117,7 +117,7 @@ class EstimatorContract:
         def interrupt(*arguments):
             raise KeyboardInterrupt
 
-        monkeypatch.setattr("pytsm.estimators.adam.Adam.step", interrupt)
+        monkeypatch.setattr("pytsm.training.adam.Adam.step", interrupt)
         with pytest.raises(KeyboardInterrupt):
             model.fit(X[:30], None if y is None else y[:30])
         np.testing.assert_array_equal(self.output(model, X), expected)

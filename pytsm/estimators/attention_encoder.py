@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from pytsm.data import Visits, names
 from pytsm.estimators.encoders import Encoder
-from pytsm.estimators.inputs import Batch
-from pytsm.estimators.saving import storable
-from pytsm.estimators.scaling import Scaling
+from pytsm.features.batch import Batch
+from pytsm.features.scaling import Scaling
+from pytsm.modelfile import storable
 from pytsm.nn.attention import TimeAwareAttention
 from pytsm.nn.hitanet import CodeEmbedding
 from pytsm.nn.linear import Linear
@@ -21,7 +21,7 @@ from pytsm.ops.steps import Steps
 _OTHER = "<other>"  # stands for every code without a vector of its own
 
 
-@storable
+@storable("Vocabulary")
 @dataclass(frozen=True)
 class Vocabulary:
     """The codes that a model has vectors for. All others, rare or never seen, share the last."""
@@ -94,7 +94,7 @@ class AttentionEncoder(Encoder):
     def explain(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """The pooled visits [B,E], and each one's local, global and fused weight, [B,T,3]."""
         if self.codes is not None:
-            visits = self.codes(batch.codes, batch.offsets)
+            visits = self.codes(batch.sparse.columns, batch.sparse.offsets)
             steps = self.attention.real_steps(batch.times, batch.lengths, len(visits))
         else:
             assert self.values is not None

@@ -13,11 +13,15 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils import check_random_state
 from torch import Tensor, nn
 
-from pytsm.estimators import distributed, saving
-from pytsm.estimators.adam import Group
+import pytsm
+from pytsm import modelfile
+from pytsm.data.sequences import Sequences
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, check_options
-from pytsm.estimators.seeding import seeded
-from pytsm.estimators.training import History, train
+from pytsm.features.scaling import Scaling
+from pytsm.training import distributed
+from pytsm.training.adam import Group
+from pytsm.training.loop import History, train
+from pytsm.training.seeding import seeded
 
 
 def as_device(device: str | torch.device) -> torch.device:
@@ -42,7 +46,8 @@ class _Declared(BaseEstimator):
         if "__init__" not in vars(cls):
             dataclasses.dataclass(cls, eq=False, repr=False, kw_only=True)
         super().__init_subclass__(**options)
-        saving.storable(cls)
+        if not cls.__module__.startswith("pytsm.") and cls.__name__ not in pytsm.__all__:
+            modelfile.storable(cls.__name__)(cls)  # a user's subclass; ours carry explicit tags
 
 
 class Estimator(_Declared):
@@ -91,6 +96,13 @@ class Estimator(_Declared):
         self.__dict__ = fresh.__dict__
         return self
 
+    def _fit_scaling(self, data: Sequences, time_scale: float | None = None) -> Scaling:
+        """The scaling of the training data, which must be the same in every process."""
+        scaling = Scaling.fit(data, time_scale)
+        if distributed.world_size() > 1:
+            distributed.require_same((len(data), modelfile.fingerprint(scaling)))
+        return scaling
+
     def _start(self) -> Any:
         """Builds ``network_`` on the device, and returns it."""
         self.network_: Any = self._build().to(self._device, torch.float32)
@@ -131,10 +143,10 @@ class Estimator(_Declared):
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the fitted model to one file, which :func:`pytsm.load` reads."""
         self._check_fitted()
-        saving.save(self, path)
+        modelfile.save(self, path)
 
-    def _state(self) -> dict[str, Any]:
-        """What ``save`` stores. Extend it, and ``_restore``, for values that it cannot take."""
+    def stored_state(self) -> dict[str, Any]:
+        """What ``save`` stores. Extend it and ``restore_state`` to store anything else."""
         fitted = self._fitted()
         # The network was built from the options as they were then, whatever set_params did since.
         fitted["options_"] = _portable(self.options_)
@@ -142,8 +154,12 @@ class Estimator(_Declared):
         options = _portable(self.get_params(deep=False))
         return {"options": options, "fitted": fitted, "weights": dict(weights)}
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        """Makes a new estimator into the one whose ``_state`` this was, on the CPU."""
+    def restore_state(self, state: dict[str, Any]) -> None:
+        """Makes a new estimator into the one whose ``stored_state`` this was, on the CPU."""
+        # A missing option would take today's default, which need not be what the model used.
+        for options in (state["options"], state["fitted"]["options_"]):
+            if missing := set(self.get_params(deep=False)) - {"device", "random_state", *options}:
+                raise ValueError(f"the file lacks the options {sorted(missing)}")
         self.__dict__.update(state["fitted"])
         self.set_params(**self.options_).to("cpu")
         with seeded(0, self._device):

@@ -12,12 +12,12 @@ from torch.nn import functional
 from pytsm.data import as_panel, match_labels, names
 from pytsm.data.sequences import Sequences
 from pytsm.estimators.base import Estimator
-from pytsm.estimators.batching import validation_splits
 from pytsm.estimators.encoders import Dropout, Encoder
-from pytsm.estimators.inputs import Inputs
 from pytsm.estimators.options import Count, Fraction
-from pytsm.estimators.scaling import Scaling
-from pytsm.estimators.training import History
+from pytsm.features.scaling import Scaling
+from pytsm.training.batching import validation_splits
+from pytsm.training.inputs import Inputs
+from pytsm.training.loop import History
 
 
 def labels_for(X: Any, y: Any) -> np.ndarray:
@@ -173,10 +173,10 @@ class EncoderClassifier(Classifier):
 
     def _learn_inputs(self, X: Any) -> None:
         """Sets ``scaling_``, and whatever else ``_inputs`` and ``_encoder`` need."""
-        self.scaling_: Scaling = Scaling.fit(as_panel(X))
+        self.scaling_: Scaling = self._fit_scaling(as_panel(X))
 
     def _inputs(self, X: Any) -> Inputs:
-        return self.scaling_.apply(X, self._device)
+        return Inputs.of(self.scaling_, X, self._device)
 
     def _settings(self) -> dict[str, Any]:
         """More arguments for the training loop."""

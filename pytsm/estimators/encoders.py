@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pytsm.estimators.inputs import Batch
-from pytsm.estimators.scaling import Scaling
+from pytsm.features.batch import Batch
+from pytsm.features.scaling import Scaling
 from pytsm.nn.grud import GRUD
 
 

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 
 from pytsm.estimators.classifier import Dropout, EncoderClassifier
 from pytsm.estimators.encoders import Encoder, GRUDEncoder
-from pytsm.estimators.inputs import Batch, Inputs
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Whole
-from pytsm.estimators.scaling import Scaling
+from pytsm.features.batch import Batch
+from pytsm.features.scaling import Scaling
+from pytsm.modelfile import storable
 from pytsm.nn.linear import Linear
 from pytsm.nn.summary import summarize
 from pytsm.ops.summary import STATISTICS
+from pytsm.training.inputs import Inputs
 
 Variant = Literal["decay", "mean", "forward", "simple", "simple_no_mask", "simple_no_gaps"]
 
@@ -53,14 +55,15 @@ class _StateAndSummary(GRUDEncoder):
 
     def forward(self, batch: Batch) -> Tensor:
         if self.time_unit:
-            batch = batch._replace(times=batch.times / self.time_unit)
+            batch = replace(batch, times=batch.times / self.time_unit)
         if self.summary is None:
             return super().forward(batch)
         static = batch.static[:, len(STATISTICS) * self.layer.input_size :]
-        state = super().forward(batch._replace(static=static))
+        state = super().forward(replace(batch, static=static))
         return torch.cat([state, self.summary(batch.static)], 1)
 
 
+@storable("GRUDClassifier")
 class GRUDClassifier(EncoderClassifier):
     """Classifies series with an ensemble of GRU-D networks: binary, multi-class or multi-label.
 

@@ -12,9 +12,11 @@ from pytsm.data.cells import ranges
 from pytsm.estimators.attention_encoder import AttentionEncoder, Vocabulary
 from pytsm.estimators.classifier import EncoderClassifier
 from pytsm.estimators.encoders import Encoder
-from pytsm.estimators.inputs import Batch, Inputs
 from pytsm.estimators.options import Count, Duration, Fraction, NonNegative, Positive
-from pytsm.estimators.scaling import Scaling
+from pytsm.features.batch import Batch
+from pytsm.features.scaling import Scaling
+from pytsm.modelfile import storable
+from pytsm.training.inputs import Inputs
 
 _LAYER_OPTIONS = (
     "heads",
@@ -27,6 +29,7 @@ _LAYER_OPTIONS = (
 )
 
 
+@storable("HiTANetClassifier")
 class HiTANetClassifier(EncoderClassifier):
     """Classifies coded Visits, or a Panel of measurements, with an ensemble of HiTANet networks.
 
@@ -75,7 +78,7 @@ class HiTANetClassifier(EncoderClassifier):
         if self.time_scale is not None:
             scale = clock.duration_ticks(self.time_scale, data.starts, "time_scale")
             scale /= clock.NANOSECONDS if data.has_datetimes else 1
-        self.scaling_: Scaling = Scaling.fit(data, scale)
+        self.scaling_: Scaling = self._fit_scaling(data, scale)
         self.vocabulary_ = Vocabulary.fit(X, self.min_code_count) if isinstance(X, Visits) else None
 
     def _inputs(self, X: Any) -> Inputs:

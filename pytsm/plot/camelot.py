@@ -10,7 +10,7 @@ from pytsm.plot import style
 
 if TYPE_CHECKING:
     from pytsm.estimators.camelot import CAMELOTClassifier
-    from pytsm.estimators.camelot_maps import Method
+    from pytsm.estimators.camelot.maps import Method
 
 __all__ = ["cluster_maps", "series_map"]
 

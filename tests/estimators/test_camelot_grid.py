@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytsm import Panel
-from pytsm.estimators.camelot_grid import Grid
-from pytsm.estimators.inputs import Inputs
+from pytsm.estimators.camelot.grid import Grid
+from pytsm.training.inputs import Inputs
 
 
 def panel_at(*rows):

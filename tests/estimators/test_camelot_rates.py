@@ -1,6 +1,6 @@
 import numpy as np
 
-from pytsm.estimators.camelot_rates import outcome_rates
+from pytsm.estimators.camelot.rates import outcome_rates
 
 CLUSTERS = np.arange(4000) % 2
 SPLIT = np.arange(3000), np.arange(3000, 4000)

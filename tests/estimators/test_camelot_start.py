@@ -2,7 +2,7 @@ import numpy as np
 from scipy.special import expit
 from sklearn.metrics import adjusted_rand_score
 
-from pytsm.estimators.camelot_start import starting_clusters
+from pytsm.estimators.camelot.start import starting_clusters
 
 SPLIT = np.arange(600), np.arange(600, 1200)
 

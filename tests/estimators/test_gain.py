@@ -180,7 +180,7 @@ def test_a_pipeline_fits_once_and_keeps_names(monkeypatch):
     pipeline = make_pipeline(tiny(), LogisticRegression()).set_output(transform="pandas")
     assert cross_val_score(pipeline, hidden, y, cv=2).min() > 0.8
     pipeline.fit(hidden, y)
-    monkeypatch.delattr("pytsm.estimators.adam.Adam.step")
+    monkeypatch.delattr("pytsm.training.adam.Adam.step")
     assert pipeline[0].transform(hidden[:1]).columns.equals(frame.columns)
     assert pipeline[0].transform(hidden[:0]).shape == (0, 13)
 

@@ -72,8 +72,8 @@ def test_pieces_and_parts_join_up(model, monkeypatch):
     x = np.asarray(walks(3, 700, seed=3)).clip(-10, 60)
     panel = hide(Panel.from_array(x, lengths=[700, 0, 301], variables=[*"abc"]), random_state=0)
     whole = model.transform(panel).values
-    monkeypatch.setattr("pytsm.estimators.gain_series._PIECE", 100)
-    monkeypatch.setattr("pytsm.estimators.gain._PART_CELLS", 600)
+    monkeypatch.setattr("pytsm.estimators.gain.series._PIECE", 100)
+    monkeypatch.setattr("pytsm.estimators.gain.estimator._PART_CELLS", 600)
     np.testing.assert_allclose(model.transform(panel).values, whole, atol=1e-2)
 
 

@@ -72,7 +72,7 @@ def test_it_learns_when_a_code_occurred_and_points_at_that_visit():
 
 def test_explain_lists_every_visit_in_order_whatever_the_batches(model, cohort, monkeypatch):
     visits = cohort[0][[7, 2, 30, 2]]
-    monkeypatch.setattr("pytsm.estimators.inputs._PREDICTION_ROWS", 3)
+    monkeypatch.setattr("pytsm.training.inputs._PREDICTION_ROWS", 3)
     table = model.explain(visits)
     assert list(table) == ["row", "id", "time", "codes", *WEIGHTS]
     np.testing.assert_array_equal(table["id"], np.repeat([7, 2, 30, 2], visits.lengths))

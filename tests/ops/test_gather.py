@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import pytsm
-from pytsm.estimators.inputs import Inputs
 from pytsm.ops import backends
 from pytsm.ops.gather import gather
+from pytsm.training.inputs import Inputs
 
 
 @given(
@@ -26,7 +26,9 @@ def test_batches_equal_the_panels_own(instruction_set, shape, kind, windows, see
     rows = rng.permutation(len(panel))[: rng.integers(len(panel) + 1)]
     with pytsm.backend("reference"):
         wanted = inputs.batch(rows)
-    torch.testing.assert_close(inputs.batch(rows), wanted, rtol=0, atol=0, equal_nan=True)
+    torch.testing.assert_close(
+        vars(inputs.batch(rows)), vars(wanted), rtol=0, atol=0, equal_nan=True
+    )
 
 
 @pytest.mark.parametrize(("first", "length"), [(-1, 2), (4, 2), (0, -1)])

@@ -10,10 +10,8 @@ from pytsm.data import Visits, as_panel
 from pytsm.data.sequences import Sequences
 from pytsm.estimators.attention_encoder import AttentionEncoder, Vocabulary
 from pytsm.estimators.base import Estimator
-from pytsm.estimators.batching import validation_splits
 from pytsm.estimators.classifier import labels_for
 from pytsm.estimators.encoders import Encoder, GRUDEncoder
-from pytsm.estimators.inputs import Inputs
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, whole
 from pytsm.estimators.retriever.encoders import CorrelationEncoder, PanelSketch, VisitSketch
 from pytsm.estimators.retriever.network import CodeNetwork
@@ -25,10 +23,12 @@ from pytsm.estimators.retriever.objective import (
     sensor_risk,
     similar_pairs,
 )
-from pytsm.estimators.scaling import Scaling
-from pytsm.estimators.seeding import seeded
-from pytsm.estimators.training import History, cosine
+from pytsm.features.scaling import Scaling
 from pytsm.metrics.retrieval import hamming_distances, mean_average_precision
+from pytsm.training.batching import validation_splits
+from pytsm.training.inputs import Inputs
+from pytsm.training.loop import History, cosine
+from pytsm.training.seeding import seeded
 
 Bits = Annotated[
     int, Rule("a multiple of 8 from 8 to 1024", lambda v: whole(v) and 0 < v <= 1024 and v % 8 == 0)
@@ -100,7 +100,7 @@ class Coder(Estimator):
             kinds = len(np.unique(labels, axis=0))
             if kinds < 2 or (labels.ndim == 1 and kinds == len(labels)):
                 raise ValueError("y needs two classes, and a class with two rows; or fit without y")
-        self.scaling_: Scaling = Scaling.fit(data)
+        self.scaling_: Scaling = self._fit_scaling(data)
         self.vocabulary_ = Vocabulary.fit(data) if isinstance(data, Visits) else None
         # Both kinds of noise at full strength would leave too little to learn from.
         risk = 0.0 if self.vocabulary_ else sensor_risk(data.groups, labels)
@@ -149,7 +149,7 @@ class Coder(Estimator):
 
     def _inputs(self, X: Any) -> Inputs:
         data = self.vocabulary_.apply(X) if self.vocabulary_ else X
-        return self.scaling_.apply(data, self._device)
+        return Inputs.of(self.scaling_, data, self._device)
 
     def embed(self, X: Any) -> np.ndarray:
         """float32 [N, bits] between -1 and 1: the numbers whose signs are the codes."""

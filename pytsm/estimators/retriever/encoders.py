@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from pytsm.estimators.encoders import Encoder
-from pytsm.estimators.inputs import Batch
-from pytsm.estimators.scaling import Scaling
+from pytsm.features.batch import Batch
+from pytsm.features.scaling import Scaling
 from pytsm.nn.joint import JointEncoder
 from pytsm.nn.summary import summarize
 
@@ -55,8 +55,9 @@ class VisitSketch(Encoder):
         self.width = _CODE_FEATURES + 2 + scaling.static_size
 
     def forward(self, batch: Batch) -> Tensor:
-        offsets = batch.offsets[functional.pad(batch.lengths.cumsum(0), (1, 0))]
-        sums = functional.embedding_bag(batch.codes, self.vectors, offsets[:-1], mode="sum")
+        codes = batch.sparse
+        offsets = codes.offsets[functional.pad(batch.lengths.cumsum(0), (1, 0))]
+        sums = functional.embedding_bag(codes.columns, self.vectors, offsets[:-1], mode="sum")
         extent = torch.stack([batch.lengths.to(sums), batch.times[:, -1].to(sums)], 1).log1p()
         return torch.cat(
             [_CODE_FEATURES**0.5 * functional.normalize(sums), extent, batch.static], 1

@@ -10,17 +10,18 @@ import pandas as pd
 
 from pytsm.data.sequences import Sequences
 from pytsm.estimators.options import whole
-from pytsm.estimators.progress import progress
 from pytsm.estimators.retriever.archive import Archive, Wanted, entries
 from pytsm.estimators.retriever.catalog import Catalog
 from pytsm.estimators.retriever.coder import Coder
 from pytsm.estimators.retriever.sharding import ShardedArchive
-from pytsm.estimators.saving import fingerprint
 from pytsm.index import Batch, HammingIndex
+from pytsm.modelfile import fingerprint, storable
+from pytsm.training.progress import progress
 
 _CHUNK_ROWS = 1 << 15  # embedded at a time
 
 
+@storable("Retriever")
 class Retriever(Coder):
     """Learns binary codes for series or windows, keeps a history of them, and searches it exactly.
 
@@ -173,9 +174,9 @@ class Retriever(Coder):
         self._archive.add_partitions(partitions, read, worker._entries, draft)
         return self
 
-    def _state(self) -> dict[str, Any]:
-        return super()._state() | {"history": self._archive.state()}
+    def stored_state(self) -> dict[str, Any]:
+        return super().stored_state() | {"history": self._archive.state()}
 
-    def _restore(self, state: dict[str, Any]) -> None:
-        super()._restore(state)
+    def restore_state(self, state: dict[str, Any]) -> None:
+        super().restore_state(state)
         self.clear()._archive.restore(state["history"])

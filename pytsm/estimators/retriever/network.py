@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pytsm.estimators.encoders import Encoder
-from pytsm.estimators.inputs import Batch
+from pytsm.features.batch import Batch
 from pytsm.nn.linear import Linear
 
 _WIDTH = 256

@@ -1,6 +1,6 @@
 """What the learned bits are trained on: batches, the noise added to them, and the loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -8,10 +8,11 @@ from torch import Tensor
 
 from pytsm.data import clock
 from pytsm.data.sequences import Sequences
-from pytsm.estimators.batching import shuffled_batches
-from pytsm.estimators.inputs import Batch, Inputs
 from pytsm.estimators.retriever.network import CodeNetwork
+from pytsm.features.batch import Batch
 from pytsm.nn.ranking import pairwise_loss, root_rank_loss, triplet_loss
+from pytsm.training.batching import shuffled_batches
+from pytsm.training.inputs import Inputs
 
 _EPOCH_BATCHES = 16, 64  # the fewest and the most, whatever the size of the data
 # The distance between opposite codes, as the loss sees it. Kept short, the loss goes on pulling
@@ -112,7 +113,7 @@ class Objective:
             x = torch.addcmul(offset, x, (_GAIN * gain).exp())
         if self.step_dropout:
             x = x.masked_fill(torch.rand_like(x[..., :1]) < self.step_dropout, torch.nan)
-        return batch._replace(x=x)
+        return replace(batch, values=x)
 
 
 def similar_pairs(left: np.ndarray, right: np.ndarray) -> np.ndarray:

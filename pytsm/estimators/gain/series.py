@@ -10,15 +10,15 @@ from torch import Tensor
 
 from pytsm.data import Panel
 from pytsm.data.cells import offsets_of, ranges
-from pytsm.estimators.batching import shuffled_batches, sorted_batches
-from pytsm.estimators.gain_calibration import Calibration, Prediction
-from pytsm.estimators.gain_columns import Columns
-from pytsm.estimators.gain_tables import summarize, torch_generator
-from pytsm.estimators.inputs import Inputs
-from pytsm.estimators.scaling import Scaling
+from pytsm.estimators.gain.calibration import Calibration, Prediction
+from pytsm.estimators.gain.columns import Columns
+from pytsm.estimators.gain.tables import summarize, torch_generator
+from pytsm.features.scaling import Scaling
 from pytsm.missingness.fills import Neighbours
 from pytsm.nn.gain import GAIN
 from pytsm.nn.gain_series import REACH
+from pytsm.training.batching import shuffled_batches, sorted_batches
+from pytsm.training.inputs import Inputs
 
 _CROP = 2 * REACH  # steps of a series that training sees at once
 _PIECE, _OVERLAP = 1024, 2 * REACH  # a long series is filled in pieces, with context on both sides
@@ -38,7 +38,7 @@ class Steps:
         self._untamed = x
         self.x = columns.tame(x)
         data = panel.with_values(self.x, [panel.variables[place] for place in columns.places])
-        self.inputs: Inputs = scaling.apply(data, network.slots.owner.device)
+        self.inputs: Inputs = Inputs.of(scaling, data, network.slots.owner.device)
 
     def batches(self, count: int, size: int, rng: np.random.Generator) -> list[Crops]:
         """Random crops, with about ``size`` steps in a batch."""
@@ -53,7 +53,8 @@ class Steps:
 
     def tensors(self, crops: Crops) -> tuple[Tensor, ...]:
         data, static = self.inputs.data._cut(*crops), self.inputs.static[crops[0]]
-        return tuple(replace(self.inputs, data=data, static=static).batch(np.arange(len(data))))
+        batch = replace(self.inputs, data=data, static=static).batch(np.arange(len(data)))
+        return batch.x, batch.times, batch.lengths, batch.static
 
     @torch.no_grad()
     def predict(self, wanted: np.ndarray, rng: np.random.Generator | None = None) -> Prediction:

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from pytsm.estimators.saving import storable
+from pytsm.modelfile import storable
 
 _LEVELS = 200  # quantiles that are kept of each column's errors
 _ENOUGH = 30  # held-out cells for a column to have errors of its own
@@ -19,7 +19,7 @@ class Prediction(NamedTuple):
     error: np.ndarray  # an absolute error that is seldom exceeded
 
 
-@storable
+@storable("Calibration")
 @dataclass(frozen=True)
 class Calibration:
     weights: np.ndarray  # [columns] of the simple fill, against the network's

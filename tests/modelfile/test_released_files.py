@@ -1,6 +1,6 @@
 """Models that a release saved open, whole, and give what they gave then.
 
-A release adds its files with ``python -m tests.estimators.test_released_files``. Old ones stay.
+A release adds its files with ``python -m tests.modelfile.test_released_files``. Old ones stay.
 """
 
 from pathlib import Path

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pytsm.data import as_panel, names
-from pytsm.estimators import distributed
-from pytsm.estimators.adam import Group
-from pytsm.estimators.camelot_grid import Grid, GridInputs
-from pytsm.estimators.camelot_maps import Maps, Method
-from pytsm.estimators.camelot_rates import Split, outcome_counts, outcome_rates
-from pytsm.estimators.camelot_start import (
+from pytsm.estimators.camelot.grid import Grid, GridInputs
+from pytsm.estimators.camelot.maps import Maps, Method
+from pytsm.estimators.camelot.rates import Split, outcome_counts, outcome_rates
+from pytsm.estimators.camelot.start import (
     k_means,
     physiology,
     starting_clusters,
@@ -24,10 +22,10 @@ from pytsm.estimators.camelot_start import (
 )
 from pytsm.estimators.classifier import Classifier, labels_for
 from pytsm.estimators.options import Count, Duration, Fraction, NonNegative, Positive, Rule, number
-from pytsm.estimators.scaling import Scaling
-from pytsm.estimators.training import History
+from pytsm.features.scaling import Scaling
 from pytsm.metrics.classification import indicators
 from pytsm.metrics.clustering import outcome_scores, separation_scores
+from pytsm.modelfile import storable
 from pytsm.nn.camelot import CAMELOT
 from pytsm.nn.camelot_losses import (
     cluster_balance_loss,
@@ -35,10 +33,15 @@ from pytsm.nn.camelot_losses import (
     cluster_separation_loss,
 )
 from pytsm.ops.least_squares import MIN_RIDGE
+from pytsm.training import distributed
+from pytsm.training.adam import Group
+from pytsm.training.inputs import Inputs
+from pytsm.training.loop import History
 
 Ridge = Annotated[float, Rule(f"a number from {MIN_RIDGE}", lambda v: number(v) and v >= MIN_RIDGE)]
 
 
+@storable("CAMELOTClassifier")
 class CAMELOTClassifier(Classifier):
     """Sorts series into clusters, and predicts the outcome from the cluster alone.
 
@@ -96,7 +99,7 @@ class CAMELOTClassifier(Classifier):
 
     def _inputs(self, X: Any) -> GridInputs:
         self._check_fitted()
-        return self.grid_.apply(self.scaling_.apply(X, self._device))
+        return self.grid_.apply(Inputs.of(self.scaling_, X, self._device))
 
     def _embeddings(self, inputs: GridInputs, rows: np.ndarray | None = None) -> Tensor:
         def embed(batch: Any) -> Tensor:
@@ -113,7 +116,7 @@ class CAMELOTClassifier(Classifier):
 
     def _fit(self, X: Any, y: Any, rng: np.random.Generator, groups: Any = None) -> None:
         panel = as_panel(X)
-        self.scaling_: Scaling = Scaling.fit(panel)
+        self.scaling_: Scaling = self._fit_scaling(panel)
         self.grid_: Grid = Grid.fit(panel, self.step, self.n_steps)
         targets = self._learn_labels(X, y)
         if self.multilabel_:

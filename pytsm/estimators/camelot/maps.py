@@ -8,9 +8,9 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from pytsm.estimators.camelot_grid import Grid, GridInputs
-from pytsm.estimators.inputs import Batch
-from pytsm.estimators.scaling import Scaling
+from pytsm.estimators.camelot.grid import Grid, GridInputs
+from pytsm.features.batch import Batch
+from pytsm.features.scaling import Scaling
 from pytsm.nn.camelot import CAMELOT
 
 Method = Literal["gradients", "attention"]

@@ -5,8 +5,8 @@ import pytest
 import torch
 from torch import nn
 
-from pytsm.estimators.adam import Adam, Group
-from pytsm.estimators.training import cosine, train
+from pytsm.training.adam import Adam, Group
+from pytsm.training.loop import cosine, train
 
 
 def run(validate=None, rate=0.1, loss=None, steps=3, **settings):

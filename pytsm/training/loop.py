@@ -8,16 +8,16 @@ from typing import Literal, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pytsm.estimators import distributed
-from pytsm.estimators.adam import Adam, Group
-from pytsm.estimators.progress import progress
-from pytsm.estimators.saving import storable
-from pytsm.estimators.seeding import draw_seed, seeded
+from pytsm.modelfile import storable
+from pytsm.training import distributed
+from pytsm.training.adam import Adam, Group
+from pytsm.training.progress import progress
+from pytsm.training.seeding import draw_seed, seeded
 
 B = TypeVar("B")
 
 
-@storable
+@storable("History")
 @dataclass
 class History:
     """The losses of each epoch, and the epoch (from 0) whose weights were kept."""

@@ -6,20 +6,17 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
-import torch
 
 from pytsm.data import Panel, as_panel, names
 from pytsm.data.sequences import Sequences
-from pytsm.estimators import distributed
-from pytsm.estimators.inputs import Inputs
-from pytsm.estimators.saving import fingerprint, storable
+from pytsm.modelfile import storable
 
 _SAMPLE_STEPS = 2_000_000  # quantiles are taken over at most this many steps
 _MAX_DURATION = 50  # in units of time_scale; longer gaps would saturate a fresh network's decays
 _LIMIT = 1e6  # in spreads
 
 
-@storable
+@storable("RobustScaler")
 @dataclass(frozen=True)
 class RobustScaler:
     """``asinh((x - center) / spread)``: linear for usual values, logarithmic for wild ones.
@@ -59,7 +56,7 @@ class RobustScaler:
         return np.sinh(scaled) * self.spread[columns] + self.center[columns]
 
 
-@storable
+@storable("Scaling")
 @dataclass(frozen=True)
 class Scaling:
     """What a model remembers of its training data's columns and clock."""
@@ -85,7 +82,7 @@ class Scaling:
         static = data.static[np.unique(data.groups, return_index=True)[1]]
         step, duration = _typical_times(data)
         time_scale = time_scale or max(step, duration / _MAX_DURATION)
-        scaling = cls(
+        return cls(
             variables=variables,
             values=RobustScaler.fit(observed),
             static_names=data.static_names,
@@ -95,9 +92,6 @@ class Scaling:
             time_scale=float(time_scale),
             duration=duration / time_scale,
         )
-        if distributed.world_size() > 1:
-            distributed.require_same((len(data), fingerprint(scaling)))
-        return scaling
 
     @property
     def static_size(self) -> int:
@@ -129,14 +123,10 @@ class Scaling:
             )
         return data.select_static(self.static_names)
 
-    def apply(self, X: Any, device: torch.device) -> Inputs:
-        """``X`` matched by name and scaled, ready to be cut into batches."""
-        data = self.match(X)
-        static = self.static.transform(data.static)
-        static = np.hstack([np.nan_to_num(static), np.isnan(data.static)[:, self.static_gappy]])
-        if self.variables:
-            data = data.map_values(self.values.transform)
-        return Inputs(data, static, self.time_scale, device)
+    def scaled_static(self, data: Sequences) -> np.ndarray:
+        """float32 [rows, static_size] of matched ``data``, without NaN."""
+        static = np.nan_to_num(self.static.transform(data.static))
+        return np.hstack([static, np.isnan(data.static)[:, self.static_gappy]])
 
 
 def _typical_times(data: Sequences) -> tuple[float, float]:

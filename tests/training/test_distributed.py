@@ -14,8 +14,8 @@ import pytest
 import torch
 
 import pytsm
-from pytsm.estimators import distributed
-from pytsm.estimators.adam import Adam, Group
+from pytsm.training import distributed
+from pytsm.training.adam import Adam, Group
 from tests.cli_runs import QUICK, run, write_cohort
 from tests.estimator_contract import small_cohort
 
@@ -91,7 +91,7 @@ def test_two_ranks_under_torchrun(tmp_path, monkeypatch):
         "--local-addr=127.0.0.1",
     ]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", *rendezvous]
-    command += ["-m", "tests.estimators.test_distributed", tmp_path]
+    command += ["-m", "tests.training.test_distributed", tmp_path]
     subprocess.run(command, check=True, timeout=600, cwd=Path(__file__).parents[2])
     first, second = (pytsm.load(tmp_path / rank) for rank in "01")
     np.testing.assert_array_equal(first.predict_proba(PANEL), second.predict_proba(PANEL))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from pytsm.estimators import distributed
+from pytsm.training import distributed
 
 
 class Group(NamedTuple):

@@ -13,21 +13,23 @@ from torch import Tensor
 
 from pytsm.data import Panel, names
 from pytsm.data.cells import offsets_of
-from pytsm.estimators import distributed, gain_gaussian, saving
-from pytsm.estimators.adam import Group
 from pytsm.estimators.base import Estimator
-from pytsm.estimators.gain_calibration import Calibration
-from pytsm.estimators.gain_columns import Columns
-from pytsm.estimators.gain_series import Steps
-from pytsm.estimators.gain_settings import default_settings, fast_products, trapezoid
-from pytsm.estimators.gain_tables import Rows
+from pytsm.estimators.gain import gaussian
+from pytsm.estimators.gain.calibration import Calibration
+from pytsm.estimators.gain.columns import Columns
+from pytsm.estimators.gain.series import Steps
+from pytsm.estimators.gain.settings import default_settings, fast_products, trapezoid
+from pytsm.estimators.gain.tables import Rows
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, whole
-from pytsm.estimators.scaling import Scaling
+from pytsm.features.scaling import Scaling
 from pytsm.missingness.grid import Grid
 from pytsm.missingness.hiding import pick
+from pytsm.modelfile import fingerprint, storable
 from pytsm.nn.gain import GAIN
 from pytsm.nn.gain_generators import Generator, TableGenerator
 from pytsm.nn.gain_series import SeriesGenerator
+from pytsm.training import distributed
+from pytsm.training.adam import Group
 
 Names = Annotated[
     tuple[str, ...],
@@ -38,6 +40,7 @@ _PART_CELLS = 1 << 20  # filled at a time
 _KNOT_ROWS = 20_000
 
 
+@storable("GAINImputer")
 class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
     """Fills the gaps in an array, a data frame or a Panel, and leaves all else as it was.
 
@@ -132,12 +135,14 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         self.unmodelled_ = np.setdiff1d(np.arange(len(grid.names)), ignored)
         self.scaling_: Scaling | None = None
         if timed and grid.panel is not None:
-            self.scaling_ = replace(Scaling.fit(grid.panel), variables=())  # Columns scales them
+            self.scaling_ = replace(
+                self._fit_scaling(grid.panel), variables=()
+            )  # Columns scales them
         x = self.columns_.encode(grid)
         x[self.columns_.unusual(x)] = np.nan  # wild values teach nothing
         if distributed.world_size() > 1:
-            distributed.require_same((len(x), saving.fingerprint(self.columns_)))
-        self.gaussian_: gain_gaussian.Gaussian | None = None
+            distributed.require_same((len(x), fingerprint(self.columns_)))
+        self.gaussian_: gaussian.Gaussian | None = None
         self._start()
 
         held = self._hold_out(x, grid, rng)
@@ -155,8 +160,8 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             self._learn(shown, validate, rng)
         else:
             self._learn(self._view(x, grid.panel), None, rng)
-        if masked and isinstance(shown, Rows) and 1 < len(numeric) <= gain_gaussian.MAX_COLUMNS:
-            shown.gaussian, self.gaussian_ = gain_gaussian.fit(x[:, numeric], held[:, numeric], rng)
+        if masked and isinstance(shown, Rows) and 1 < len(numeric) <= gaussian.MAX_COLUMNS:
+            shown.gaussian, self.gaussian_ = gaussian.fit(x[:, numeric], held[:, numeric], rng)
         truth[:, categorical] = np.nan
         self.calibration_: Calibration = Calibration.fit(
             truth, shown.predict(wanted), shown.simple(wanted), robust=timed

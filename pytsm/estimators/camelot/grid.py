@@ -1,7 +1,7 @@
 """The regular grid on which CAMELOT sees irregular series."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +9,9 @@ import pandas as pd
 import torch
 
 from pytsm.data import Panel, clock, names
-from pytsm.estimators.inputs import Batch, Inputs
-from pytsm.estimators.saving import storable
+from pytsm.features.batch import Batch
+from pytsm.modelfile import storable
+from pytsm.training.inputs import Inputs
 
 MAX_STEPS = 10_000
 _USUAL_STEPS = 12  # that nine series in ten fit into
@@ -20,7 +21,7 @@ _CLOCK_UNITS = (86400, 3600, 60)
 _SLACK = 1e-6  # in steps, for times that are multiples of the step but for rounding
 
 
-@storable
+@storable("Grid")
 @dataclass(frozen=True)
 class Grid:
     """``length`` bins of ``step``, counted from each row's first time."""
@@ -92,7 +93,7 @@ class GridInputs(Inputs):
             x[:, self.length - 1] = x[:, self.length - 1 :].nanmean(1)
             x = x[:, : self.length]
         x = torch.cat([x, batch.static[:, None].expand(-1, x.shape[1], -1)], 2)
-        return batch._replace(x=x, lengths=batch.lengths.clamp(1, self.length))
+        return replace(batch, values=x, lengths=batch.lengths.clamp(1, self.length))
 
     def padded(self, cells: torch.Tensor, value: float = 0.0) -> torch.Tensor:
         """``cells`` [B,T,D] lengthened to the whole grid."""

@@ -8,14 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytsm.data import panel
-from pytsm.estimators.batching import shuffled_batches, sorted_batches
+from pytsm.data import Visits, panel
+from pytsm.features.batch import Batch
+from pytsm.features.scaling import Scaling
 from pytsm.ops import backends
 from pytsm.ops.gather import gather
-
-# What Panel.batch or Visits.batch gives, with tensors for its arrays: `times` (float64 [B, T], in
-# units of time_scale), `lengths`, `static` (no NaN), and `x` or else `codes` and `offsets`.
-Batch = Any
+from pytsm.ops.sparse import SparseValues
+from pytsm.training.batching import shuffled_batches, sorted_batches
 
 _TRAINING_CELLS = 1 << 24  # very long or very wide rows make smaller batches, to bound the memory
 _PREDICTION_ROWS = 1024
@@ -25,7 +24,7 @@ _REMEMBERED_CELLS = 1 << 25
 
 @dataclass(frozen=True)
 class Inputs:
-    """What ``Scaling.apply`` returns."""
+    """Rows that are ready to be cut into batches."""
 
     data: Any  # a Panel of scaled values, or Visits
     static: np.ndarray  # float32 [rows, Scaling.static_size]
@@ -34,6 +33,15 @@ class Inputs:
     # Gives what stands in a batch as `static`, where that is more than the static features.
     describe: Callable[[Batch], Tensor] | None = field(default=None, kw_only=True)
 
+    @classmethod
+    def of(cls, scaling: Scaling, X: Any, device: torch.device) -> Self:
+        """``X`` matched to the training data by name, and scaled."""
+        data = scaling.match(X)
+        static = scaling.scaled_static(data)
+        if scaling.variables:
+            data = data.map_values(scaling.values.transform)
+        return cls(data, static, scaling.time_scale, device)
+
     def __len__(self) -> int:
         return len(self.data)
 
@@ -41,15 +49,24 @@ class Inputs:
         return max(least, len(getattr(self.data, "variables", ())))
 
     def batch(self, rows: np.ndarray) -> Batch:
+        def tensor(array: Any) -> Tensor:
+            return torch.as_tensor(array, device=self.device)
+
+        values: Tensor | SparseValues
         if (kernels := backends.cpu_kernels()) and (stored := panel.dense_rows(self.data, rows)):
-            parts: Any = panel.Batch._make(
-                (*gather(kernels, self.time_scale, *stored), self.static[rows])
-            )
+            x, times, lengths = gather(kernels, self.time_scale, *stored)
+            values, width = tensor(x), x.shape[2]
         else:
             parts = self.data.batch(rows)
-            parts = parts._replace(times=parts.times / self.time_scale, static=self.static[rows])
-        batch = parts._make(torch.as_tensor(part, device=self.device) for part in parts)
-        return batch._replace(static=self.describe(batch)) if self.describe else batch
+            times, lengths = parts.times / self.time_scale, parts.lengths
+            if isinstance(self.data, Visits):
+                ones = torch.ones(len(parts.codes), device=self.device)
+                values = SparseValues(ones, tensor(parts.codes), tensor(parts.offsets))
+                width = len(self.data.codes)
+            else:
+                values, width = tensor(parts.x), parts.x.shape[2]
+        batch = Batch(values, width, tensor(times), tensor(lengths), tensor(self.static[rows]))
+        return replace(batch, static=self.describe(batch)) if self.describe else batch
 
     def for_many_passes(self) -> Self:
         """The same batches, with ``describe`` done once for each row if its results fit."""

@@ -15,9 +15,9 @@ from sklearn.mixture import GaussianMixture
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from pytsm.estimators.camelot_grid import GridInputs
-from pytsm.estimators.camelot_rates import Split, held_out_loss, outcome_counts
-from pytsm.estimators.inputs import Batch
+from pytsm.estimators.camelot.grid import GridInputs
+from pytsm.estimators.camelot.rates import Split, held_out_loss, outcome_counts
+from pytsm.features.batch import Batch
 from pytsm.nn.camelot import fill_forward
 
 _COMPONENTS = 80

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pytsm.estimators import distributed
+from pytsm.training import distributed
 
 _REFRESH_SECONDS = 0.1
 

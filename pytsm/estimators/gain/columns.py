@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 
 from pytsm.data import names
-from pytsm.estimators.saving import storable
 from pytsm.missingness.grid import Grid
+from pytsm.modelfile import storable
 
 MAX_CLASSES = 1000
 _WILD = 5  # a value this many ranges beyond its column's usual range is a fault of the data
@@ -18,7 +18,7 @@ _LARGEST = 1e15  # on the network's scale
 Scale = Literal["unit_range", "equal_ranges", "standard"]
 
 
-@storable
+@storable("Columns")
 @dataclass(frozen=True)
 class Columns:
     """The columns that are modelled. Arrays have an entry for each."""

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytsm.estimators import gain_gaussian
-from pytsm.estimators.gain_calibration import Calibration, Prediction
-from pytsm.estimators.gain_columns import Columns
+from pytsm.estimators.gain import gaussian
+from pytsm.estimators.gain.calibration import Calibration, Prediction
+from pytsm.estimators.gain.columns import Columns
 from pytsm.nn.gain import GAIN
 from pytsm.nn.gain_generators import Guess
 
@@ -38,7 +38,7 @@ class Rows:
         x: np.ndarray,
         columns: Columns,
         network: GAIN,
-        gaussian: gain_gaussian.Gaussian | None,
+        gaussian: gaussian.Gaussian | None,
     ) -> None:
         self.x, self.columns, self.network = columns.tame(x), columns, network
         self.gaussian = gaussian
@@ -69,7 +69,7 @@ class Rows:
             return None
         x, numeric = self.x[wanted], self.columns.numeric
         result = np.full((2, *x.shape), np.nan, np.float32)
-        result[:, :, numeric] = gain_gaussian.conditional(self.gaussian, x[:, numeric])
+        result[:, :, numeric] = gaussian.conditional(self.gaussian, x[:, numeric])
         return Prediction(*result)
 
     def fill(self, calibration: Calibration, rng: np.random.Generator | None = None) -> np.ndarray:

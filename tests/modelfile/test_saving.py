@@ -80,9 +80,9 @@ def test_other_files_are_refused(saved, tmp_path):
         with pytest.raises(ValueError, match="not a pytsm model"):
             pytsm.load(path)
     with safetensors.safe_open(saved[0], "pt") as file:
-        metadata = file.metadata() | {"version": "2"}
+        metadata = file.metadata() | {"version": "99"}
     safetensors.torch.save_file(safetensors.torch.load_file(saved[0]), path, metadata)
-    with pytest.raises(ValueError, match=r"version 2.*upgrade"):
+    with pytest.raises(ValueError, match=r"version 99.*upgrade"):
         pytsm.load(path)
 
 

@@ -3,12 +3,13 @@ import pytest
 import torch
 
 from pytsm import Panel
-from pytsm.estimators.scaling import RobustScaler, Scaling
+from pytsm.features.scaling import RobustScaler, Scaling
+from pytsm.training.inputs import Inputs
 from tests.estimator_contract import small_cohort
 
 
 def batch(scaling, X):
-    return scaling.apply(X, torch.device("cpu")).batch(np.arange(len(X)))
+    return Inputs.of(scaling, X, torch.device("cpu")).batch(np.arange(len(X)))
 
 
 def test_wild_values_do_not_move_the_scale():
@@ -40,14 +41,16 @@ def test_units_and_the_clocks_origin_do_not_matter():
     ]
     first, *others = (batch(Scaling.fit(panel), panel) for panel in panels)
     for other in others:
-        torch.testing.assert_close(other, first)
+        torch.testing.assert_close(vars(other), vars(first))
 
 
 def test_variables_are_matched_by_name():
     panel, _ = small_cohort()
     scaling = Scaling.fit(panel)
     shuffled = panel.select(["c", "a", "b"], static=panel.static_names[::-1])
-    torch.testing.assert_close(batch(scaling, shuffled), batch(scaling, panel), equal_nan=True)
+    torch.testing.assert_close(
+        vars(batch(scaling, shuffled)), vars(batch(scaling, panel)), equal_nan=True
+    )
     assert batch(scaling, panel.select(["a", "c"])).x[..., 1].isnan().all()
     with pytest.warns(UserWarning, match="lacks the variables 'b'.* has 'bb'"):
         batch(scaling, panel.with_values(panel.values, ["a", "bb", "c"]))

@@ -2,7 +2,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytsm.estimators.batching import shuffled_batches, sorted_batches, validation_splits
+from pytsm.training.batching import shuffled_batches, sorted_batches, validation_splits
 
 
 @given(st.lists(st.integers(0, 3000), min_size=1, max_size=200), st.integers(1, 70))

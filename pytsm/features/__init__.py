@@ -1,0 +1,1 @@
+"""What a model learns about its inputs before it trains, and the batch that it reads."""

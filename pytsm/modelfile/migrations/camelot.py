@@ -1,0 +1,5 @@
+"""Migrations of CAMELOTClassifier."""
+
+from pytsm.modelfile.migrations.edits import Migrations
+
+MIGRATIONS: Migrations = {}

@@ -1,0 +1,5 @@
+"""Migrations of a Retriever's history."""
+
+from pytsm.modelfile.migrations.edits import Migrations
+
+MIGRATIONS: Migrations = {}

@@ -1,0 +1,5 @@
+"""Migrations of a Retriever's codes."""
+
+from pytsm.modelfile.migrations.edits import Migrations
+
+MIGRATIONS: Migrations = {}

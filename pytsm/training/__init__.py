@@ -1,0 +1,1 @@
+"""The training loop, with its batches, splits, seeding and processes."""
