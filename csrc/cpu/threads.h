@@ -1,0 +1,60 @@
+// Runs work on the OpenMP threads that torch already has.
+//
+// The kernels call the runtime directly and use no OpenMP pragma. Clang turns pragmas into calls
+// that only LLVM's runtime has, which would start a second pool of threads beside torch's. GNU's
+// and LLVM's runtimes both have the functions below, so every compiler can use the one torch loads.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <exception>
+
+extern "C" {
+void GOMP_parallel(void (*body)(void*), void* data, unsigned threads, unsigned flags) noexcept;
+void GOMP_barrier() noexcept;
+int omp_get_thread_num() noexcept;
+int omp_get_num_threads() noexcept;
+}
+
+namespace pytsm {
+
+// Calls body(thread, team_size) on each thread of a team, and waits for them all. The team may be
+// smaller than `threads`. The first exception that a thread throws is rethrown to the caller.
+//
+// Pass torch's thread count or 1, and let spare threads return at once: a team of another size
+// makes the runtime end threads and start them again.
+template <class Body>
+void parallel(int threads, Body body) {
+  if (threads <= 1) return body(0, 1);
+  std::atomic<bool> failed = false;
+  std::exception_ptr failure;
+  auto guarded = [&] {
+    try {
+      body(omp_get_thread_num(), omp_get_num_threads());
+    } catch (...) {
+      if (!failed.exchange(true)) failure = std::current_exception();
+    }
+  };
+  const auto call = [](void* work) { (*static_cast<decltype(guarded)*>(work))(); };
+  GOMP_parallel(call, &guarded, threads, 0);
+  if (failure) std::rethrow_exception(failure);
+}
+
+// Inside `parallel`, waits until the whole team is here. A body that uses it must not throw.
+inline void barrier(int team_size) {
+  if (team_size > 1) GOMP_barrier();
+}
+
+// Calls task(i) for each i below `count`. A thread that is free takes the next `chunk` of them.
+template <class Task>
+void parallel_for(int64_t count, int threads, Task task, int64_t chunk = 1) {
+  std::atomic<int64_t> next = 0;
+  parallel(count > chunk ? threads : 1, [&](int, int) {
+    for (int64_t first; (first = next.fetch_add(chunk, std::memory_order_relaxed)) < count;) {
+      for (int64_t i = first; i < std::min(first + chunk, count); ++i) task(i);
+    }
+  });
+}
+
+}  // namespace pytsm
