@@ -27,10 +27,8 @@ struct Task {
 // Longest first, so that no thread is left with a long one at the end.
 std::vector<Task> tasks_of(const Attention& a, int64_t tile, int& threads) {
   std::vector<Task> tasks;
-  double work = 0;
   for (int64_t b = 0; b < a.sequences; ++b) {
     const int64_t start = a.offsets[b], length = a.offsets[b + 1] - start;
-    work += double(length) * round_up(length) * a.heads * a.dim;
     for (int64_t head = 0; head < a.heads; ++head) {
       for (int64_t first = 0; first < length; first += tile) {
         tasks.push_back({start, length, head, first});
@@ -38,7 +36,7 @@ std::vector<Task> tasks_of(const Attention& a, int64_t tile, int& threads) {
     }
   }
   std::ranges::stable_sort(tasks, std::greater(), &Task::length);
-  if (work < kSerialWork) threads = 1;
+  if (attention_work(a) < kSerialWork) threads = 1;
   return tasks;
 }
 
@@ -105,9 +103,11 @@ class QueryTile {
 
 class Forward {
  public:
-  explicit Forward(const Attention& a) : a_(a), tile_(a), mixed_(a.dim * kQueries) {}
+  Forward(const Attention& a, const StopFlag& stop)
+      : a_(a), stop_(stop), tile_(a), mixed_(a.dim * kQueries) {}
 
   void run(const Task& task) {
+    if (stop_) return;
     tile_.open(task, task.first);
     const int64_t count = tile_.count, dim = a_.dim, width = a_.heads * dim;
     float* const mixed = mixed_.data();  // transposed: [D, kQueries]
@@ -149,6 +149,7 @@ class Forward {
   }
 
   const Attention& a_;
+  const StopFlag& stop_;
   QueryTile tile_;
   Scratch mixed_;
 };
@@ -156,9 +157,11 @@ class Forward {
 // One thread takes a whole head of a sequence, so sums over queries have one order and no race.
 class Backward {
  public:
-  Backward(const Attention& a, const AttentionGradients& grad, int64_t longest)
+  Backward(const Attention& a, const AttentionGradients& grad, int64_t longest,
+           const StopFlag& stop)
       : a_(a),
         grad_(grad),
+        stop_(stop),
         padded_(round_up(a.dim)),
         tile_(a),
         q_(kQueries * padded_),
@@ -173,6 +176,7 @@ class Backward {
     // The last tile sees every key. It goes first and starts the sums, which thus need no zeroing.
     const int64_t last = (task.length - 1) / kQueries * kQueries, width = a_.heads * a_.dim;
     for (int64_t first = last; first >= 0; first -= kQueries) {
+      if (stop_) return;
       add_tile(task, first, first == last ? Into::kReplace : Into::kAdd);
     }
     float* const to = grad_.qkv + task.start * 3 * width + task.head * a_.dim;
@@ -233,6 +237,7 @@ class Backward {
 
   const Attention& a_;
   const AttentionGradients& grad_;
+  const StopFlag& stop_;
   const int64_t padded_;
   QueryTile tile_;
   Scratch q_, grad_out_;           // [kQueries, padded_]
@@ -243,15 +248,25 @@ class Backward {
 
 }  // namespace
 
-void attention_forward(const Attention& attention, int threads) {
-  const std::vector<Task> tasks = tasks_of(attention, kQueries, threads);
-  run_tasks<Forward>(tasks, threads, attention);
+double attention_work(const Attention& a) {
+  double pairs = 0;
+  for (int64_t b = 0; b < a.sequences; ++b) {
+    const int64_t length = a.offsets[b + 1] - a.offsets[b];
+    pairs += double(length) * round_up(length);
+  }
+  return pairs * a.heads * a.dim;
 }
 
-void attention_backward(const Attention& attention, const AttentionGradients& grad, int threads) {
+void attention_forward(const Attention& attention, int threads, const StopFlag& stop) {
+  const std::vector<Task> tasks = tasks_of(attention, kQueries, threads);
+  run_tasks<Forward>(tasks, threads, attention, stop);
+}
+
+void attention_backward(const Attention& attention, const AttentionGradients& grad, int threads,
+                        const StopFlag& stop) {
   const std::vector<Task> tasks = tasks_of(attention, attention.rows, threads);
   prefer_huge_pages(grad.qkv, attention.rows * 3 * attention.heads * attention.dim);
-  if (!tasks.empty()) run_tasks<Backward>(tasks, threads, attention, grad, tasks[0].length);
+  if (!tasks.empty()) run_tasks<Backward>(tasks, threads, attention, grad, tasks[0].length, stop);
 }
 
 }  // namespace pytsm

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "cpu/stop.h"
+
 namespace pytsm {
 
 // All buffers are contiguous and the caller's. N rows, B sequences, H heads of width D.
@@ -23,7 +25,11 @@ struct AttentionGradients {
   float* decay;      // [H,N], each query's part; with `times`
 };
 
-void attention_forward(const Attention& attention, int threads);
-void attention_backward(const Attention& attention, const AttentionGradients& grad, int threads);
+// About how many multiply-adds the scores take.
+double attention_work(const Attention& attention);
+
+void attention_forward(const Attention& attention, int threads, const StopFlag& stop);
+void attention_backward(const Attention& attention, const AttentionGradients& grad, int threads,
+                        const StopFlag& stop);
 
 }  // namespace pytsm

@@ -1,9 +1,14 @@
+import os
+import signal
+import threading
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
+from pytsm.ops import backends
 from pytsm.ops.attention import ragged_attention
 from tests.ragged_cases import attention_inputs, check_op, prepared
 
@@ -64,3 +69,19 @@ def test_a_huge_gap_hides_all_other_steps():
 def test_bad_input_is_named(change, message):
     with pytest.raises(ValueError, match=message):
         ragged_attention(**attention_inputs([3, 2], timed=True) | change)
+
+
+@pytest.mark.parametrize("written", ["out", "grad_qkv"])
+def test_ctrl_c_ends_the_kernel_before_its_work_is_done(written):
+    rows = 200_000
+    buffers = {"qkv": torch.ones(rows, 3, 1, 8), "offsets": torch.tensor([0, rows])}
+    buffers |= {"out": torch.ones(rows, 8), "log_total": torch.full((rows,), 20.0)}
+    if written == "grad_qkv":
+        buffers |= {"grad_out": torch.ones(rows, 8), "grad_qkv": torch.empty(rows, 24)}
+    buffers[written].fill_(7)
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        backends.cpu_kernels().attention(buffers, rows, 1, 1, 8, False, 2)
+    signal.signal(signal.SIGINT, before)
+    assert (buffers[written][:, 0] == 7).sum() > rows / 2
