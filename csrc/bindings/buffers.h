@@ -1,5 +1,5 @@
 // Turns named torch tensors and NumPy arrays into raw pointers, after checking what a kernel relies
-// on: element type, element count, contiguity and device. Needs no torch headers.
+// on: element type, element count, contiguity, device and memory. Needs no torch headers.
 #pragma once
 
 #include <pybind11/numpy.h>
@@ -51,6 +51,7 @@ class Buffers {
     if (!view.typed) fail(name, "must be " + std::string(py::str(py::dtype::of<Element>())));
     if (!view.contiguous) fail(name, "must be contiguous");
     if (view.device != device_) fail(name, "is on the wrong device");
+    if (!view.data && view.count) fail(name, "has no memory of its own");
     if (!view.writable && !std::is_const_v<T>) fail(name, "is read-only");
     if (view.count != count) {
       fail(name, "has " + std::to_string(view.count) + " elements, not " + std::to_string(count));
@@ -106,8 +107,8 @@ class Buffers {
                           : std::is_signed_v<Element>         ? dlpack::kInt
                                                               : dlpack::kUnsigned;
     const bool typed = tensor.type_code == code && tensor.type_bits == 8 * sizeof(Element);
-    return {tensor.data + tensor.byte_offset, count, Device(tensor.device_type), typed,
-            contiguous || count == 0,         true};
+    char* const data = tensor.data ? tensor.data + tensor.byte_offset : nullptr;
+    return {data, count, Device(tensor.device_type), typed, contiguous || count == 0, true};
   }
 
   // The table is torch's for every tensor, and lives as long as the process.

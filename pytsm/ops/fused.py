@@ -1,8 +1,10 @@
 """Joins a kernel and its reference to autograd, ``torch.compile`` and ``torch.export``."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import compress
+from operator import or_
 from typing import Any, ClassVar
 
 import torch
@@ -12,7 +14,27 @@ from pytsm.ops import backends
 
 Buffers = dict[str, Any]  # an op's tensors and flags, by name
 
-_PLAIN = frozenset((Tensor, torch.nn.Parameter, type(None), bool, int, float))
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_keys = torch._C._dispatch_keys
+# Any dispatch key beyond these marks a tensor whose memory does not simply hold its values.
+_PLAIN_KEYS = ("CPU", "CUDA", "ADInplaceOrView", "AutogradCPU", "AutocastCPU", "AutocastCUDA")
+_OTHER_KEYS = ~reduce(
+    or_, (torch.DispatchKeySet(getattr(torch.DispatchKey, key)).raw_repr() for key in _PLAIN_KEYS)
+)
+
+
+def in_plain_memory(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether a kernel can read these tensors through their pointers.
+
+    It cannot read subclasses, nor tensors that are meta, fake, sparse, batched, functional, lazily
+    zero or lazily negated.
+    """
+    for tensor in tensors:
+        if tensor is not None and (
+            type(tensor) not in _PLAIN_TYPES or _keys(tensor).raw_repr() & _OTHER_KEYS
+        ):
+            return False
+    return True
 
 
 def transformed() -> bool:
@@ -31,7 +53,9 @@ class FusedOp:
     """Subclass it and make one instance, which registers ``pytsm::NAME`` and ``NAME_backward``.
 
     Calling the instance runs the kernel where that is right. The reference takes over for
-    ``torch.func``, second derivatives, ONNX, and gradients that the kernel does not give.
+    ``torch.func``, batched and second derivatives, ONNX, and gradients that the kernel does not
+    give. Tensors that are not in plain memory go through torch's dispatcher, which hands the
+    kernel their values, or calls no kernel if they have none.
     """
 
     name: ClassVar[str]
@@ -118,8 +142,8 @@ class FusedOp:
             if self.saves_on_demand
             else (*arguments, backend)
         )
-        if compiling or meta or torch.jit.is_tracing() or not _plain(arguments):
-            outputs = _wrapped(getattr(torch.ops.pytsm, self.name)(*given))
+        if compiling or not _can_skip_dispatcher(arguments[: len(self._tensors)]):
+            outputs = _wrapped(getattr(torch.ops.pytsm, self.name)(*map(_strided, given)))
         else:
             outputs = self._eager.apply(*given) if tracked else self._forward(given)
         return outputs[: len(self.results)]
@@ -176,8 +200,16 @@ class FusedOp:
         given, kept = (*saved[:count], *ctx.flags), saved[count:]
         upstream = tuple(compress(upstream, self._is_varying))
         wanted = list(compress(self._names, ctx.needs_input_grad))
+        direct = _can_skip_dispatcher((*saved, *upstream))
+        if not direct:
+            upstream = tuple(map(_strided, upstream))
         gradients: Sequence[Tensor]
-        if torch.is_grad_enabled() or transformed() or not self._differentiable.issuperset(wanted):
+        if (
+            torch.is_grad_enabled()
+            or transformed()
+            or not self._differentiable.issuperset(wanted)
+            or (not direct and any(map(_is_batched, upstream)))
+        ):
             named = dict(zip(self._names, given, strict=True))
             gradients = self._through_reference(named, wanted, upstream)
         else:
@@ -185,7 +217,7 @@ class FusedOp:
                 outputs = getattr(torch.ops.pytsm, self.name)(*given[:-2], True, given[-1])
                 kept = compress(outputs, self._is_kept)
             later = (*kept, *upstream)
-            if _plain(saved) and _plain(upstream) and not saved[0].is_meta:
+            if direct:
                 gradients = self._backward(_runnable(given), later, wanted)
             else:
                 run = getattr(torch.ops.pytsm, f"{self.name}_backward")
@@ -218,8 +250,22 @@ def _runnable(given: Sequence[Any]) -> Sequence[Any]:
     return given
 
 
-def _plain(arguments: Sequence[Any]) -> bool:
-    return _PLAIN.issuperset(map(type, arguments))
+def _can_skip_dispatcher(tensors: Sequence[Tensor | None]) -> bool:
+    """A tracer or a dispatch mode, such as ``make_fx``'s, sees only registered ops."""
+    watched = torch._C._is_tracing() or torch._C._len_torch_dispatch_stack()
+    return not watched and in_plain_memory(tensors)
+
+
+def _strided(argument: Any) -> Any:
+    """The dispatcher does not convert sparse and oneDNN layouts by itself."""
+    if isinstance(argument, Tensor) and argument.layout is not torch.strided:
+        return argument.to_dense()
+    return argument
+
+
+def _is_batched(gradient: Tensor | None) -> bool:
+    """Whether it comes from ``is_grads_batched=True``, which does not use ``torch.func``."""
+    return gradient is not None and torch._C._functorch.is_legacy_batchedtensor(gradient)
 
 
 def _wrapped(outputs: Any) -> tuple[Tensor, ...]:
