@@ -96,10 +96,7 @@ class Team {
   // Whether the next piece of work is this thread's.
   bool take_turn() { return turn_++ % threads_ == thread_; }
 
-  void wait() const {
-    if (threads_ == 1) return;
-#pragma omp barrier
-  }
+  void wait() const { barrier(threads_); }
 
   // Turns packed weights into pairs, in place.
   void pair(Panels panels, int64_t columns) {
@@ -131,7 +128,7 @@ class Passes {
       : plan_(plan), shared_(has_large_weights(in)) {
     passes_.reserve(plan.shares());
     for (int share = 0; share < plan.shares(); ++share) {
-      if (share > 0) moats_.add(saved_width(in.variables, in.size));
+      if (share > 0) gaps_.add(saved_width(in.variables, in.size));
       if (share == 0 || !shared_) weights_.emplace_back(in, plan);
       passes_.emplace_back(in, plan, weights_.back(), buffers...);
     }
@@ -153,7 +150,7 @@ class Passes {
  private:
   const Plan& plan_;
   const bool shared_;  // small weights are packed faster than fetched from another core's cache
-  Moats moats_;
+  PrefetchGaps gaps_;
   std::deque<Weights> weights_;
   std::vector<Pass> passes_;
 };

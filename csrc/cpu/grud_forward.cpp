@@ -233,7 +233,8 @@ bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buff
 
   passes.run();
   if (buffers.saved && plan.real_steps()) buffers.saved[layout.shares] = plan.shares();
-  return std::ranges::all_of(passes.all(), [](const auto& pass) { return pass.good(); });
+  return std::all_of(passes.all().begin(), passes.all().end(),
+                     [](const auto& pass) { return pass.good(); });
 }
 
 template bool forward(const Inputs&, const Clock<double>&, const Forward&, int);

@@ -7,8 +7,6 @@
 // then walks all the rows, and the others join it for the products, each on its own columns.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
 #include <numeric>
 #include <span>
@@ -16,6 +14,7 @@
 
 #include "cpu/grud.h"
 #include "cpu/matmul.h"
+#include "cpu/threads.h"
 #include "cpu/workspace.h"
 
 namespace pytsm::grud {
@@ -123,13 +122,10 @@ class Plan {
   // Calls work(thread, threads) on every thread, or on this one if no other is worth waking.
   template <class Work>
   void on_all_threads(Work work) const {
-    const auto flushed = [&](int thread, int threads) {
+    parallel(threads_, [&](int thread, int threads) {
       [[maybe_unused]] const FlushDenormals flush;
       work(thread, threads);
-    };
-    if (threads_ == 1) return flushed(0, 1);
-#pragma omp parallel num_threads(threads_)
-    flushed(omp_get_thread_num(), omp_get_num_threads());
+    });
   }
 
   template <class Work>

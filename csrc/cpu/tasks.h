@@ -1,38 +1,38 @@
 // Shares independent tasks among threads, each of which keeps its own scratch memory.
 #pragma once
 
-#include <omp.h>
-
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <vector>
 
+#include "cpu/threads.h"
 #include "cpu/workspace.h"
 
 namespace pytsm {
 
-// Makes one Worker(arguments...) a thread, and calls run(task) on one of them for each task.
+// Makes one Worker(arguments...) a thread, each with its own scratch memory, and calls run(task) on
+// one of them for each task. Denormals count as zero meanwhile.
 template <class Worker, class Tasks, class... Arguments>
 void run_tasks(const Tasks& tasks, int threads, const Arguments&... arguments) {
   const int64_t count = tasks.size();
   if (count == 0) return;
-  // A team of changing size makes libgomp end and start threads, so spare ones just stand by.
   const int busy = std::clamp<int64_t>(threads, 1, count);
   std::vector<Worker> workers;
   workers.reserve(busy);
-  Moats moats;
+  PrefetchGaps gaps;
   for (int thread = 0; thread < busy; ++thread) {
-    if (thread > 0) moats.add();
+    if (thread > 0) gaps.add();
     workers.emplace_back(arguments...);
   }
-  int64_t next = 0;
-#pragma omp parallel num_threads(std::max(threads, 1)) if (busy > 1)
-  if (const int thread = omp_get_thread_num(); thread < busy) {
+  std::atomic<int64_t> next = 0;
+  parallel(busy > 1 ? threads : 1, [&](int thread, int) {
+    if (thread >= busy) return;
     [[maybe_unused]] const FlushDenormals flush;
-    for (int64_t task; (task = __atomic_fetch_add(&next, 1, __ATOMIC_RELAXED)) < count;) {
+    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
       workers[thread].run(tasks[task]);
     }
-  }
+  });
 }
 
 // Copies `rows` rows of `columns` floats. With `pad`, zeros fill each row to a whole vector.

@@ -84,12 +84,12 @@ class Scratch {
 
 // Untouched memory between two threads' scratch. A thread's hardware prefetcher runs on past its
 // last buffer, and would keep stealing the lines of the next thread's first.
-class Moats {
+class PrefetchGaps {
  public:
-  void add(int64_t longest_stride = 256) { moats_.emplace_back(32 * longest_stride + 8192); }
+  void add(int64_t longest_stride = 256) { gaps_.emplace_back(32 * longest_stride + 8192); }
 
  private:
-  std::vector<Scratch> moats_;
+  std::vector<Scratch> gaps_;
 };
 
 // A scratch matrix whose rows are an odd number of cache lines apart, so that a column of it
