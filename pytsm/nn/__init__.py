@@ -15,6 +15,7 @@ from pytsm.nn.hitanet import HiTANet
 from pytsm.nn.joint import JointBinaryEmbedding
 from pytsm.nn.least_squares import LeastSquaresAttention
 from pytsm.nn.ranking import pairwise_loss, root_rank_loss, triplet_loss
+from pytsm.ops.sparse import SparseValues
 
 __all__ = [
     "CAMELOT",
@@ -26,6 +27,7 @@ __all__ = [
     "JointBinaryEmbedding",
     "LeastSquaresAttention",
     "SeriesGenerator",
+    "SparseValues",
     "TableGenerator",
     "TimeAwareAttention",
     "cluster_balance_loss",

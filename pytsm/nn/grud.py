@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
+from pytsm.nn.dropout import dropout_mask
 from pytsm.ops.grud import Inputs, Outputs, run_cell
 from pytsm.ops.grud_checks import weight_shapes
+from pytsm.ops.sparse import SparseValues
 
 _DECAYS = ("decay_x_weight", "decay_x_bias", "decay_h_weight", "decay_h_bias")
 # The parameters that each variant has beyond a plain GRU's.
@@ -137,7 +139,7 @@ class GRUD(nn.Module):
 
     def forward(
         self,
-        x: Tensor | PackedSequence,
+        x: Tensor | PackedSequence | SparseValues,
         times: Tensor | PackedSequence | None = None,
         lengths: Tensor | Sequence[int] | None = None,
         state: GRUDState | None = None,
@@ -162,7 +164,7 @@ class GRUD(nn.Module):
 
     def final(
         self,
-        x: Tensor | PackedSequence,
+        x: Tensor | PackedSequence | SparseValues,
         times: Tensor | PackedSequence | None = None,
         lengths: Tensor | Sequence[int] | None = None,
         state: GRUDState | None = None,
@@ -174,6 +176,12 @@ class GRUD(nn.Module):
     def _run(
         self, x: Any, times: Any, lengths: Any, state: Any, mask: Any, sequence: bool
     ) -> tuple[Tensor, GRUDState]:
+        if isinstance(x, SparseValues):
+            if lengths is None:
+                lengths = [times.shape[1]] * times.shape[0]
+            lengths = torch.as_tensor(lengths, device=x.values.device)
+            steps = int(lengths.max()) if times is None else times.shape[-1]
+            x = x.dense(lengths, steps, self.input_size)
         data = x, _, lengths = _padded(x, times, lengths, mask)
         if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 5):
             raise TypeError("state must be a GRUDState from an earlier call or initial_state()")
@@ -226,8 +234,8 @@ class GRUD(nn.Module):
         if self.training and self.dropout:
             paths = 1 + (inputs.weight_mh is not None) + (inputs.weight_dh is not None)
             width = paths * inputs.weight_ih.shape[1] + self.hidden_size
-            kept = torch.rand(inputs.x.shape[0], width, device=inputs.bias.device) >= self.dropout
-            inputs = inputs._replace(keep=kept.to(inputs.bias.dtype) / (1 - self.dropout))
+            keep = dropout_mask((inputs.x.shape[0], width), self.dropout, inputs.bias)
+            inputs = inputs._replace(keep=keep)
         return run_cell(inputs, self.variant == "forward", sequence)
 
 
