@@ -17,6 +17,7 @@ _NAMES = {
     "read_labels": "data",
     "read_table": "data",
     "stream_panels": "data",
+    "collate": "data.loading",
     "GRUDClassifier": "estimators.grud",
     "HiTANetClassifier": "estimators.hitanet",
     "CAMELOTClassifier": "estimators.camelot",

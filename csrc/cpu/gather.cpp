@@ -9,7 +9,8 @@ namespace {
 constexpr int64_t kCellsWorthThreads = 1 << 16;
 
 double between(double first, double later) { return later - first; }
-double between(int64_t first, int64_t later) { return int64_t(uint64_t(later) - uint64_t(first)); }
+// Unsigned, since three centuries of nanoseconds overflow int64_t.
+double between(int64_t first, int64_t later) { return uint64_t(later) - uint64_t(first); }
 
 }  // namespace
 

@@ -1,14 +1,14 @@
 """Panels of measurements, histories of coded visits, and the readers that make them."""
 
 from pytsm.data.labels import match_labels
-from pytsm.data.panel import Batch, Panel, as_panel
+from pytsm.data.panel import PaddedRows, Panel, as_panel
 from pytsm.data.reading.frames import read_labels, read_table
 from pytsm.data.reading.readers import read_panel, read_visits
 from pytsm.data.reading.stream import PanelStream, stream_panels
 from pytsm.data.visits import VisitBatch, Visits
 
 __all__ = [
-    "Batch",
+    "PaddedRows",
     "Panel",
     "PanelStream",
     "VisitBatch",

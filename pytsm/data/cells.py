@@ -129,7 +129,7 @@ Cells = DenseCells | SparseCells
 def merge_repeats(
     places: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int, how: str = "mean"
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Distinct cells, sorted by step and column. A repeated one takes its mean or last value."""
+    """Distinct cells, sorted by step and column. A repeated one takes its mean, last or sum."""
     keys = places * width + columns
     if np.all(keys[1:] > keys[:-1]):
         return places, columns, values
@@ -141,7 +141,7 @@ def merge_repeats(
         if how == "last":
             values = values[firsts + counts - 1]
         else:
-            values = np.add.reduceat(values, firsts, dtype=float) / counts
+            values = np.add.reduceat(values, firsts, dtype=float) / (1 if how == "sum" else counts)
         order = order[firsts]
     return places[order], columns[order], values
 

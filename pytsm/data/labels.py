@@ -1,108 +1,195 @@
-"""Matches labels to the rows of a Panel or Visits."""
+"""The one rule by which labels, weights and groups are matched to rows."""
 
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from pytsm.data import arrays, names
+from pytsm.data import arrays, clock, moments, names
+from pytsm.data.ids import find_ids, spelled
+from pytsm.data.panel import as_panel
 from pytsm.data.sequences import Sequences
 
+_ID_NAMES = ("id", "subject_id")  # the second of each pair is the MEDS standard's
+_TIME_NAMES = ("time", "prediction_time")
 
-def match_labels(data: Sequences, y: Any) -> np.ndarray:
-    """The labels of ``data``'s rows, [N] or [N, labels]. Windows take their series' label.
 
-    A plain ``y`` is positional. A pandas Series is matched by its index. A table is matched by
-    its column of ids or else its index, and its other columns are the labels.
+def match_labels(data: Any, y: Any, argument: str = "y") -> np.ndarray:
+    """The labels of ``data``'s rows, [N] or [N, labels], all of which must be known."""
+    labels = label_table(data, y, argument)
+    refuse_unknown(data, labels.isna().to_numpy().any(axis=1), argument)
+    return label_values(labels)
+
+
+def label_values(labels: pd.DataFrame) -> np.ndarray:
+    """A table of known labels as [N], or as [N, labels] if it has several columns."""
+    values = (labels.iloc[:, 0] if labels.shape[1] == 1 else labels).to_numpy()
+    return np.array(values.tolist()) if values.dtype == object else values
+
+
+def refuse_unknown(data: Any, unknown: np.ndarray, argument: str) -> None:
+    if unknown.any():
+        ids = data.ids if isinstance(data, Sequences) else np.arange(len(unknown))
+        raise ValueError(
+            f"{argument} is missing for the id {names.preview(pd.unique(ids[unknown]))}; "
+            "give those values, or leave the rows out"
+        )
+
+
+def label_table(data: Any, y: Any, argument: str = "y") -> pd.DataFrame:
+    """``y`` as a table with a line for each row of ``data``. Unnamed columns are numbered.
+
+    A list or an array is taken in order. A pandas object is matched by id, and rows of one series
+    share its label; if it also has times, it is matched by id and prediction time. The ids and
+    times are its index, or columns of a table. An array of series has no ids, so beside one a
+    pandas object is taken in order too, as scikit-learn's splitters leave it.
     """
     if hasattr(y, "to_pandas"):  # Polars and Arrow: a lone column has no ids, so it is plain
         y = y.to_pandas()
         y = y.to_numpy() if y.ndim == 1 else y
-    if isinstance(y, pd.DataFrame):
-        y = _indexed_by_id(y, data.ids)
-    if isinstance(y, pd.Series | pd.DataFrame):
-        labels = _by_id(y, data.ids)
-    else:
-        labels = arrays.to_numpy(y)
-        if labels.ndim not in (1, 2) or len(labels) != len(data):
+    if not isinstance(y, pd.Series | pd.DataFrame):
+        values = arrays.to_numpy(y)
+        if values.ndim not in (1, 2) or len(values) != len(data) or 0 in values.shape[1:]:
             raise ValueError(
-                f"y must have a label for each of the {len(data)} rows, not shape {labels.shape}; "
-                "a pandas Series indexed by id is matched by id"
+                f"{argument} must have a label for each of the {len(data)} rows, not shape "
+                f"{values.shape}; a pandas Series indexed by id is matched by id"
             )
-    unknown = pd.isna(labels)
-    if unknown.any():
-        rows = unknown.any(axis=1) if unknown.ndim == 2 else unknown
+        return pd.DataFrame(values)
+    table = y.to_frame() if isinstance(y, pd.Series) else y
+    if not isinstance(data, Sequences):
+        if len(table) == len(data) and not _named(table, _ID_NAMES):
+            return _in_order(table, argument)
+        data = as_panel(data)
+    table = _keyed(table, data, argument)
+    if not table.shape[1]:
+        raise ValueError(f"{argument} has no column of values beside its ids")
+    return _by_key(table, data, argument).reset_index(drop=True)
+
+
+def _in_order(table: pd.DataFrame, argument: str) -> pd.DataFrame:
+    rows = pd.RangeIndex(len(table))
+    if rows.isin(table.index).all() and not table.index.equals(rows):
         raise ValueError(
-            f"y is missing for the id {names.preview(pd.unique(data.ids[rows]))}; "
-            "give those labels, or leave the rows out"
+            f"X is an array without ids, and {argument}'s index is a shuffle of its row numbers. "
+            f"Pass {argument}.to_numpy() to take it in order, or Panel.from_array(X) to match "
+            "by id."
         )
-    return np.array(labels.tolist()) if labels.dtype == object else labels
+    return table.reset_index(drop=True)
 
 
-def _indexed_by_id(table: pd.DataFrame, ids: np.ndarray) -> pd.Series | pd.DataFrame:
-    places = [place for place, name in enumerate(table.columns) if names.fold(name) == "id"]
-    if not places and table.index.name is None and table.shape[1] > 1:
-        wanted = _spelled(pd.unique(ids))
-        places = [
-            place
-            for place, (_, column) in enumerate(table.items())
-            if column.is_unique
-            and not column.isin([0, 1]).all()
-            and wanted.isin(_spelled(column)).any()
+def _named(table: pd.DataFrame, wanted: tuple[str, ...]) -> list[Any]:
+    return [name for name in table.columns if names.fold(name) in wanted]
+
+
+def _keyed(table: pd.DataFrame, data: Sequences, argument: str) -> pd.DataFrame:
+    """The table with its ids, and its times if it has any, for its index."""
+    if table.index.nlevels > 1 or table.shape[1] == 1:
+        return table
+    timed = data.prediction_times is not None
+    ids = _named(table, _ID_NAMES)
+    if not ids and table.index.name is None:
+        wanted = spelled(pd.unique(data.ids))
+        for name, column in table.items():
+            found = wanted.isin(spelled(column.unique()))
+            if (found.all() or (column.is_unique and found.any())) and not _is_flag(column):
+                ids.append(name)
+    if len(ids) > 1:
+        raise ValueError(
+            f"{argument}'s columns {names.preview(ids)} could each hold the ids; "
+            f"pass {argument}.set_index(...)"
+        )
+    table = table.set_index(ids) if ids else table
+    if timed and table.shape[1] > 1:
+        times = _named(table, _TIME_NAMES) or [
+            name for name in table if _holds_the_times(table[name], data)
         ]
-    if len(places) > 1:
+        table = table.set_index(times[:1], append=True) if times else table
+    return table
+
+
+def _is_flag(column: pd.Series) -> bool:
+    return bool(column.dropna().isin([0, 1]).all())
+
+
+def _holds_the_times(column: pd.Series, data: Sequences) -> bool:
+    assert data.prediction_times is not None
+    try:
+        times = moments.like(column, data.prediction_times, data.timezone)
+    except ValueError:
+        return False
+    return not _is_flag(column) and bool(np.isin(data.prediction_times, times).all())
+
+
+def _by_key(table: pd.DataFrame, data: Sequences, argument: str) -> pd.DataFrame:
+    index = table.index
+    if index.nlevels > 2:
+        raise ValueError(f"{argument}'s index must hold ids, or ids and times, and no more")
+    if index.nlevels == 2:
+        return _by_id_and_time(table, data, argument)
+    if np.array_equal(index, data.ids):  # so rows of one series can differ
+        return table
+    if _could_be_row_numbers(index, data):
         raise ValueError(
-            f"y's columns {names.preview(table.columns[places])} could each hold the ids; "
-            "pass y.set_index(...)"
+            f"{argument}'s index has no name and looks like pandas' row numbers, not like ids. "
+            f"To match by id, use set_index(the column of ids), or {argument}.rename_axis('id') "
+            f"if these are the ids; to match by position, pass {argument}.to_numpy()"
         )
-    if places:
-        table = table.set_index(table.columns[places[0]])
-    return table.iloc[:, 0] if table.shape[1] == 1 else table
+    table = _without_repeats(table, argument)
+    hint = f". To match by position, pass {argument}.to_numpy()"
+    return table.iloc[find_ids(data.ids, table.index, argument, hint)]
 
 
-def _by_id(y: pd.Series | pd.DataFrame, ids: np.ndarray) -> np.ndarray:
-    if np.array_equal(y.index, ids):  # so windows of one series can differ
-        return y.to_numpy()
-    if isinstance(y.index, pd.RangeIndex) and len(y) == len(ids) > len(pd.unique(ids)):
+def _could_be_row_numbers(index: pd.Index, data: Sequences) -> bool:
+    """Whether an index is pandas' default one, perhaps sorted or filtered, and not the ids."""
+    if index.name is not None or index.dtype.kind not in "iu" or not len(index):
+        return False
+    if not index.is_unique:  # tables that were stacked with pandas.concat
+        return index.min() == 0 and not data.numbered_series
+    if (index.min(), index.max()) == (0, len(index) - 1):
+        return data.numbered_series != len(index)
+    thinned = index.min() == 0 and index.max() < 2 * len(index)
+    return thinned and not data.numbered_series and 0 not in data.ids
+
+
+def _without_repeats(table: pd.DataFrame, argument: str) -> pd.DataFrame:
+    if table.index.is_unique:
+        return table
+    keys = table.index.to_frame(index=False)
+    lines = pd.concat([keys, table.reset_index(drop=True)], axis=1, ignore_index=True)
+    table = table[~lines.duplicated().to_numpy()]
+    clashing = table.index[table.index.duplicated()]
+    if len(clashing):
         raise ValueError(
-            "y has a label for each row, but a pandas y is matched by id and windows share theirs; "
-            "pass y.to_numpy() to match by position"
+            f"{argument} gives the id {names.preview(clashing[:1])} different labels; keep one, or "
+            "index it by id and time for rows from panel.at or panel.each_step"
         )
-    if not y.index.is_unique:
-        y = y[~pd.DataFrame(np.column_stack([y.index, y.to_numpy(object)])).duplicated().to_numpy()]
-        clashing = y.index[y.index.duplicated()]
-        if len(clashing):
-            raise ValueError(
-                f"y gives the id {names.preview(clashing[:1])} different labels; keep one"
-            )
-    return y.to_numpy()[find_ids(ids, y.index, "y")]
+    return table
 
 
-def _spelled(ids: Any) -> pd.Index:
-    """Ids as text, since 12, 12.0 and "12" name one series and "012" another."""
-    index = pd.Index(ids)
-    if index.dtype.kind == "f" and np.all(index % 1 == 0):
-        index = index.astype(np.int64)
-    return pd.Index(list(map(names.tidy, index)), dtype=object)
-
-
-def find_ids(ids: np.ndarray, index: pd.Index, argument: str) -> np.ndarray:
-    """Where each id stands in ``index``, which must hold them all."""
-    rows, ids = pd.factorize(ids)
-    if ids.dtype.kind != "i" or index.dtype.kind != "i":
-        ids, index = _spelled(ids).to_numpy(), _spelled(index)
-    if not index.is_unique:
+def _by_id_and_time(table: pd.DataFrame, data: Sequences, argument: str) -> pd.DataFrame:
+    """Rows without a prediction time are matched by the time of their last step."""
+    if names.fold(table.index.names[0]) in _TIME_NAMES:
+        table = table.swaplevel()
+    wanted = data.ends if data.prediction_times is None else data.prediction_times
+    times = moments.like(table.index.get_level_values(1), wanted, data.timezone)
+    series, ids = pd.factorize(table.index.get_level_values(0))
+    own = find_ids(data.ids, pd.Index(ids), argument)
+    if np.array_equal(own, series) and np.array_equal(wanted, times):
+        return table
+    table = _without_repeats(table, argument)
+    series = pd.Index(ids).get_indexer(table.index.get_level_values(0))
+    times = moments.like(table.index.get_level_values(1), wanted, data.timezone)
+    common = np.result_type(clock.ticks(times), clock.ticks(wanted))
+    have = pd.MultiIndex.from_arrays([series, clock.ticks(times).astype(common)])
+    places = have.get_indexer(pd.MultiIndex.from_arrays([own, clock.ticks(wanted).astype(common)]))
+    if (places < 0).any():
+        row = int(places.argmin())
+        time = pd.Index(clock.with_zone(wanted[row : row + 1], data.timezone))[0]
         raise ValueError(
-            f"{argument} repeats the id {names.preview(index[index.duplicated()][:1])}"
+            f"{argument} has nothing for the id {names.preview(data.ids[[row]])} at the time "
+            f"{time}; make the rows from its own ids and times, with panel.at(ids, times)"
         )
-    places = index.get_indexer(ids)
-    absent = ids[places < 0]
-    if len(absent):
-        hint = ". To match by position, pass y.to_numpy()" if argument == "y" else ""
-        if str(absent[0]).lstrip("0") in index:
-            hint = ". Read them as text to keep their leading zeros"
-        raise ValueError(
-            f"{argument} has nothing for the id {names.preview(absent)}; it is matched by id, "
-            f"and its own look like {names.preview(index[:3])}{hint}"
-        )
-    return places[rows]
+    return table.iloc[places]
+
+
+__all__ = ["find_ids", "label_table", "label_values", "match_labels", "refuse_unknown"]

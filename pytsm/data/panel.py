@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from pytsm.data import arrays, clock, names
+from pytsm.data import arrays, clock, joining, names
 from pytsm.data.cells import (
     CellFunction,
+    Cells,
     DenseCells,
     from_observed,
     merge_repeats,
@@ -22,7 +23,7 @@ from pytsm.data.sequences import Sequences, new_numbering
 MAX_GRID_STEPS = 100_000_000
 
 
-class Batch(NamedTuple):
+class PaddedRows(NamedTuple):
     """Padded rows, in new arrays."""
 
     x: np.ndarray  # float32 [B, T, D]; NaN where missing and in the padding
@@ -77,7 +78,7 @@ class Panel(Sequences):
         times = np.broadcast_to(times, real.shape)[real]
         arrays.check_times(times, lengths)
 
-        panel = cls._of_series(
+        panel = cls.of_series(
             times,
             DenseCells(table),
             arrays.as_ids(ids, count),
@@ -114,9 +115,13 @@ class Panel(Sequences):
     @property
     def values(self) -> np.ndarray:
         """A new float32 [lengths.sum(), D] table of all rows' steps, one row after another."""
-        return self._cells.dense(self._steps())
+        return self._cells.dense(self.stored_steps())
 
-    def batch(self, rows: Any = None) -> Batch:
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return self.variables
+
+    def batch(self, rows: Any = None) -> PaddedRows:
         """The rows at these positions or in this slice (by default all), padded to the longest."""
         steps, padding, times, lengths = self._grid(rows)
         shape = *steps.shape, len(self.variables)
@@ -129,7 +134,7 @@ class Panel(Sequences):
             x = np.full(shape, np.nan, np.float32)
             x.reshape(-1, shape[2])[real[places], columns] = values
         groups = self.groups if rows is None else self.groups[rows].reshape(-1)
-        return Batch(x, times, lengths, self._static.take(groups, axis=0))
+        return PaddedRows(x, times, lengths, self._static.take(groups, axis=0))
 
     def observed(self, max_steps: int | None = None) -> list[np.ndarray]:
         """Each variable's observed values. A step that several windows show counts once.
@@ -146,7 +151,7 @@ class Panel(Sequences):
 
     def counts(self) -> np.ndarray:
         """int64 [N, D]: how often each row observes each variable."""
-        places, columns, _ = self._cells.observed(self._steps())
+        places, columns, _ = self._cells.observed(self.stored_steps())
         rows = np.repeat(np.arange(len(self)), self.lengths)[places]
         width = len(self.variables)
         return np.bincount(rows * width + columns, minlength=len(self) * width).reshape(-1, width)
@@ -187,32 +192,34 @@ class Panel(Sequences):
         if table.shape != shape:
             raise ValueError(f"values must have shape {shape}, not {table.shape}")
         arrays.refuse_infinite(table, "values")
+        return self.with_cells(DenseCells(table), variables)
+
+    def with_cells(self, cells: Cells, variables: Sequence[str]) -> Self:
+        """Like :meth:`with_values`, from stored cells that have a line for each of ``times``."""
+        firsts = offsets_of(self.lengths)[:-1]
         return replace(
-            self,
-            _times=self.times,
-            _cells=DenseCells(table),
-            _firsts=offsets_of(self.lengths)[:-1],
-            variables=variables,
+            self, _times=self.times, _cells=cells, _firsts=firsts, variables=tuple(variables)
         )
 
     def bin(
         self,
         step: float | clock.Duration,
-        how: Literal["mean", "last"] = "mean",
+        how: Literal["mean", "last", "sum"] = "mean",
         keep_empty: bool = False,
     ) -> Self:
         """Merges each row's steps into bins of ``step``, counted from the row's first step.
 
-        A bin has the time of its start, and each variable's mean or last value. ``keep_empty``
-        keeps bins without a step, which makes a regular grid. For datetimes a number is seconds.
+        A bin has the time of its start, and each variable's mean, last value or sum; ``until``
+        and ``at`` take it once it has ended. ``keep_empty`` keeps bins without a step, which makes
+        a regular grid. For datetimes a number is seconds.
         """
-        if how not in ("mean", "last"):
-            raise ValueError(f"how must be 'mean' or 'last', not {how!r}")
+        if how not in ("mean", "last", "sum"):
+            raise ValueError(f"how must be 'mean', 'last' or 'sum', not {how!r}")
         span = clock.duration_ticks(step, self._times, "step")
         elapsed = self._elapsed_ticks()
-        if elapsed.dtype.kind == "i" and span == int(span):
+        if elapsed.dtype.kind == "u" and span == int(span):
             span = int(span)
-            bins = elapsed // span
+            bins = np.minimum(elapsed // span, 2**62).astype(np.int64)
         else:  # the nudge keeps 0.3 in bin 3 of 0.1, wherever the clock's origin lies
             nudge = 1e-9 + 4 * np.spacing(np.abs(self.times, dtype=float)) / span
             bins = np.floor(elapsed / span + nudge).astype(np.int64)
@@ -232,7 +239,7 @@ class Panel(Sequences):
             lengths = np.bincount(rows[fresh], minlength=len(self))
         times = np.repeat(clock.ticks(self.starts), lengths) + bins * span
 
-        places, columns, values = self._cells.observed(self._steps())
+        places, columns, values = self._cells.observed(self.stored_steps())
         width = len(self.variables)
         merged = merge_repeats(targets[places], columns, values, width, how)
         return replace(
@@ -241,14 +248,33 @@ class Panel(Sequences):
             _cells=from_observed(*merged, len(times), width),
             _firsts=offsets_of(lengths)[:-1],
             lengths=lengths,
+            # An earlier bin that straddles the end of a new one completes it later.
+            bin_ticks=span + (self.bin_ticks if self.bin_ticks and span % self.bin_ticks else 0),
         )
+
+    def join(self, other: Sequences, how: Literal["outer", "left"] = "outer") -> "Panel":
+        """Adds the variables and static features of another Panel, or the codes of Visits, by id.
+
+        Args:
+            other: Whole series on the same clock. Each code of Visits becomes a variable that
+                is 1 where the code occurs.
+            how: ``"outer"`` also keeps the series that only ``other`` has, after this Panel's own.
+                ``"left"`` leaves those out.
+
+        Returns:
+            A Panel whose steps are those of both; steps at the same time become one.
+
+        Example:
+            >>> events = labs.join(diagnoses)
+        """
+        return Panel.of_series(**joining.joined(self, other, how))
 
     def to_frame(self, long: bool = False) -> pd.DataFrame:
         """A table of ``id``, ``time``, the variables and the static features, a step to a row.
 
         With ``long``, a row is one observed value: ``id``, ``time``, ``variable``, ``value``.
         """
-        steps, groups = self._steps(), np.repeat(self.groups, self.lengths)
+        steps, groups = self.stored_steps(), np.repeat(self.groups, self.lengths)
         if long:
             places, columns, values = self._cells.observed(steps)
             steps, groups = steps[places], groups[places]
@@ -260,20 +286,6 @@ class Panel(Sequences):
         keys = pd.DataFrame({"id": self._ids[groups], "time": times})
         static = pd.DataFrame(self._static[groups], columns=self.static_names)
         return pd.concat([keys, body, static], axis=1)
-
-
-def dense_rows(data: Sequences, rows: np.ndarray) -> tuple[Any, ...] | None:
-    """For a kernel to batch: the table and ticks, the rows' firsts and lengths, and ticks a unit.
-
-    None unless ``data`` is a Panel that stores both in one piece.
-    """
-    if not (isinstance(data, Panel) and isinstance(data._cells, DenseCells)):
-        return None
-    table, ticks = data._cells.table, clock.ticks(data._times)
-    if not (table.flags.c_contiguous and ticks.flags.c_contiguous):
-        return None
-    unit = clock.NANOSECONDS if data.has_datetimes else 1.0
-    return table, ticks, data._firsts[rows], data.lengths[rows], unit
 
 
 def _column_names(given: Any, width: int, argument: str, prefix: str) -> tuple[str, ...]:

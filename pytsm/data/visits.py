@@ -52,7 +52,7 @@ class Visits(Sequences):
         ones = np.ones(len(columns), np.float32)
         cells = SparseCells(offsets, columns.astype(np.int32), ones, len(codes))
         numbering, ids = new_numbering(ids, len(lengths)), arrays.as_ids(ids, len(lengths))
-        return cls._of_series(
+        return cls.of_series(
             times, cells, ids, lengths, codes=tuple(codes), timezone=zone, numbering=numbering
         )
 
@@ -60,6 +60,10 @@ class Visits(Sequences):
         return (
             f"Visits({len(self):,} rows, {self.lengths.sum():,} visits, {len(self.codes):,} codes)"
         )
+
+    @property
+    def column_names(self) -> tuple[str, ...]:
+        return self.codes
 
     def batch(self, rows: Any = None) -> VisitBatch:
         """The rows at these positions or in this slice (by default all)."""
@@ -78,7 +82,7 @@ class Visits(Sequences):
 
     def code_text(self, separator: str = " ") -> np.ndarray:
         """Each visit's codes as one text, in the order of ``times``."""
-        steps = self._steps()
+        steps = self.stored_steps()
         places, codes, _ = self._cells.observed(steps)
         offsets = offsets_of(np.bincount(places, minlength=len(steps)))
         lists = pa.LargeListArray.from_arrays(
@@ -110,7 +114,7 @@ class Visits(Sequences):
 
     def to_frame(self) -> pd.DataFrame:
         """A table of ``id``, ``time`` and ``code``, a code to a row."""
-        steps = self._steps()
+        steps = self.stored_steps()
         places, codes, _ = self._cells.observed(steps)
         return pd.DataFrame(
             {

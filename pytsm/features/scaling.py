@@ -132,8 +132,7 @@ class Scaling:
 def _typical_times(data: Sequences) -> tuple[float, float]:
     """The medians over rows of the mean step and of the duration."""
     rows = np.flatnonzero(data.lengths > 1)
-    durations = data.ends[rows] - data.starts[rows]
-    durations = durations / (np.timedelta64(1, "s") if data.has_datetimes else 1.0)
+    durations = data.durations[rows]
     moving = durations > 0
     if not moving.any():
         return 1.0, 1.0

@@ -20,6 +20,7 @@ def gather(
     shape = len(lengths), int(lengths.max(initial=1)), table.shape[1]
     x = torch.empty(shape, dtype=torch.float32, device="cpu")
     times = torch.empty(shape[:2], dtype=torch.float64, device="cpu")
+    table, ticks = np.ascontiguousarray(table), np.ascontiguousarray(ticks)
     buffers = {"table": table, "ticks": ticks, "firsts": firsts, "lengths": lengths}
     run = kernels.gather_int64 if ticks.dtype.kind == "i" else kernels.gather_float64
     units = ticks_per_unit, time_scale

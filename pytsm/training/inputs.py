@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytsm.data import Visits, panel
+from pytsm.data import Visits
+from pytsm.data.cells import DenseCells
 from pytsm.features.batch import Batch
 from pytsm.features.scaling import Scaling
 from pytsm.ops import backends
@@ -53,7 +54,9 @@ class Inputs:
             return torch.as_tensor(array, device=self.device)
 
         values: Tensor | SparseValues
-        if (kernels := backends.cpu_kernels()) and (stored := panel.dense_rows(self.data, rows)):
+        ticks, cells, firsts, unit = self.data.storage
+        if (kernels := backends.cpu_kernels()) and isinstance(cells, DenseCells):
+            stored = cells.table, ticks, firsts[rows], self.data.lengths[rows], unit
             x, times, lengths = gather(kernels, self.time_scale, *stored)
             values, width = tensor(x), x.shape[2]
         else:

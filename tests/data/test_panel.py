@@ -248,7 +248,7 @@ def test_labels_are_matched_by_id(y):
     ("y", "message"),
     [
         ([0], "a label for each of the 2 rows"),
-        (pd.Series([0, 1]), "nothing for the id '007'"),
+        (pd.Series([0, 1], [3, 4]), "nothing for the id '007'"),
         (pd.Series({7: 0, 8: 1}), "leading zeros"),
         (pd.Series({"007": NAN, "008": 1}), "missing for the id '007'"),
         (pd.Series([0, 1, 1], ["007", "007", "008"]), "different labels"),

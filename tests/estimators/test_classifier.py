@@ -67,7 +67,7 @@ def test_a_shuffled_index_beside_an_array_is_ambiguous():
         (Y + 0.5, "continuous"),
         (np.where(Y, np.nan, 0), "missing"),
         (np.c_[Y, 2 * Y], "only 0 and 1"),
-        (pd.Series(Y), "nothing for the id"),
+        (pd.Series(Y), "row numbers"),
     ],
 )
 def test_bad_labels(y, message):
