@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "cpu/simd.h"
+#include "cpu/threads.h"
 #include "cpu/workspace.h"
 
 namespace pytsm::least_squares {
@@ -279,8 +280,8 @@ class Solver {
   int64_t first_ = 0, count_ = 0;
 };
 
-// Made before the threads start, since an exception cannot leave a parallel region. Each takes
-// fixed cells, so that the gradients' sums repeat to the bit.
+// One solver for each thread. Each takes fixed cells, so that the gradients' sums repeat to the
+// bit.
 std::vector<Solver> make_solvers(const Problem& problem, int threads) {
   const int64_t vectors = (problem.cells + kLanes - 1) / kLanes;
   std::vector<Solver> solvers;
@@ -294,13 +295,13 @@ std::vector<Solver> make_solvers(const Problem& problem, int threads) {
 
 void forward(const Problem& problem, const Solution& solution, int threads) {
   auto solvers = make_solvers(problem, threads);
-#pragma omp parallel for schedule(static) num_threads(solvers.size() > 1 ? threads : 1)
-  for (size_t part = 0; part < solvers.size(); ++part) {
+  const int64_t parts = solvers.size();
+  parallel_for(parts, threads, [&](int64_t part) {
     [[maybe_unused]] const FlushDenormals flush;
-    for (int64_t first = part * kLanes; first < problem.cells; first += solvers.size() * kLanes) {
+    for (int64_t first = part * kLanes; first < problem.cells; first += parts * kLanes) {
       solvers[part].forward(first, solution);
     }
-  }
+  });
 }
 
 void backward(const Problem& problem, const Gradients& gradients, int threads) {
@@ -308,27 +309,23 @@ void backward(const Problem& problem, const Gradients& gradients, int threads) {
   const int64_t parts = solvers.size(), entries = problem.variables * problem.width;
   std::vector<std::unique_ptr<Floats[]>> sums(parts);
   for (auto& part : sums) part.reset(new Floats[2 * entries]);
-#pragma omp parallel num_threads(parts > 1 ? threads : 1)
-  {
-#pragma omp for schedule(static)
+  parallel_for(parts, threads, [&](int64_t part) {
+    [[maybe_unused]] const FlushDenormals flush;
+    std::fill_n(sums[part].get(), 2 * entries, Floats{});
+    for (int64_t first = part * kLanes; first < problem.cells; first += parts * kLanes) {
+      solvers[part].backward(first, gradients, sums[part].get());
+    }
+  });
+  const auto add_up = [&](int64_t entry) {
+    Floats weight{}, bias{};
     for (int64_t part = 0; part < parts; ++part) {
-      [[maybe_unused]] const FlushDenormals flush;
-      std::fill_n(sums[part].get(), 2 * entries, Floats{});
-      for (int64_t first = part * kLanes; first < problem.cells; first += parts * kLanes) {
-        solvers[part].backward(first, gradients, sums[part].get());
-      }
+      weight += sums[part][2 * entry];
+      bias += sums[part][2 * entry + 1];
     }
-#pragma omp for schedule(static)
-    for (int64_t entry = 0; entry < entries; ++entry) {
-      Floats weight{}, bias{};
-      for (int64_t part = 0; part < parts; ++part) {
-        weight += sums[part][2 * entry];
-        bias += sums[part][2 * entry + 1];
-      }
-      gradients.weight[entry] = simd::sum(weight);
-      gradients.bias[entry] = simd::sum(bias);
-    }
-  }
+    gradients.weight[entry] = simd::sum(weight);
+    gradients.bias[entry] = simd::sum(bias);
+  };
+  parallel_for(entries, parts > 1 ? threads : 1, add_up, /*chunk=*/1024);
 }
 
 }  // namespace pytsm::least_squares
