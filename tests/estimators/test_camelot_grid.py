@@ -53,6 +53,28 @@ def test_one_long_series_does_not_squeeze_the_others_into_one_bin():
     assert (grid.step, grid.length) == (1, 90)
 
 
+@pytest.mark.parametrize("options", [{}, {"length": 12}, {"step": 4}])
+@pytest.mark.parametrize("odd", [[0, 1, 9, 8800], [-8760, 0, 1, 9], [0, 1, 9, 2e7]])
+def test_a_mistyped_year_does_not_set_the_grid_and_its_series_is_named(odd, options):
+    ordinary = [[0, 0.01, 48]] * 7
+    panel = panel_at(*ordinary, odd)
+    grid = Grid.fit(panel, **options)
+    assert grid == Grid.fit(panel_at(*ordinary), **options) and grid.step == 4
+    with pytest.warns(UserWarning, match="the series 7 last up to .* mistyped"):
+        batch = on_grid(grid, panel)
+    np.testing.assert_array_equal(batch.x[7, :3, 0], [0.5, np.nan, 9])
+
+
+def test_several_odd_series_are_named_but_many_long_ones_are_refused():
+    ordinary = [[0, 0.01, 48]] * 30
+    grid = Grid.fit(panel := panel_at([0, 800], [0, 90_000], *ordinary))
+    assert (grid.step, grid.length) == (4, 12)
+    with pytest.warns(UserWarning, match="the series 0, 1 last"):
+        on_grid(grid, panel)
+    with pytest.raises(ValueError, match=r"panel\.until"):
+        on_grid(grid, panel_at(*[[0, 800]] * 10, *ordinary))
+
+
 def test_datetimes_get_a_round_step():
     times = np.datetime64("2020-01-01T03:07") + np.array([0, 1, 47 * 60], "m8[m]")
     assert Grid.fit(Panel.from_array(np.zeros((1, 3, 1)), times)).step == 4 * 3600
