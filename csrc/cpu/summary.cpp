@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "cpu/simd.h"
+#include "cpu/threads.h"
 
 namespace pytsm::summary {
 namespace {
@@ -63,8 +64,7 @@ void summarize(const float* x, int64_t steps, int64_t stride, int64_t width, int
 void run(const Problem& problem, int threads) {
   const int64_t batch = problem.batch, steps = problem.steps, variables = problem.variables;
   const bool large = batch * steps * variables > kCellsWorthThreads;
-#pragma omp parallel for num_threads(threads) if (large) schedule(dynamic, 8)
-  for (int64_t row = 0; row < batch; ++row) {
+  const auto summarize_row = [&](int64_t row) {
     const int64_t length =
         problem.lengths ? std::clamp<int64_t>(problem.lengths[row], 0, steps) : steps;
     for (int64_t first = 0; first < variables; first += simd::kLanes) {
@@ -72,7 +72,8 @@ void run(const Problem& problem, int threads) {
                 problem.segments,
                 problem.statistics + row * (kStatistics + problem.segments) * variables + first);
     }
-  }
+  };
+  parallel_for(batch, large ? threads : 1, summarize_row, /*chunk=*/8);
 }
 
 }  // namespace pytsm::summary

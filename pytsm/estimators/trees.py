@@ -1,0 +1,112 @@
+"""Gradient-boosted trees on a table of features, through LightGBM."""
+
+import functools
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, Self
+
+import numpy as np
+import torch  # loaded before LightGBM, so that both use torch's OpenMP runtime
+
+from pytsm.modelfile import storable
+
+if TYPE_CHECKING:
+    import lightgbm
+
+Objective = Literal["binary", "multiclass", "l2", "l1", "quantile"]
+
+_MOST_ROUNDS = 1000
+_ROUNDS_WITHOUT_VALIDATION = 150
+_PATIENCE = 30
+
+
+@storable("Trees")
+@dataclass(frozen=True)
+class Trees:
+    """Fitted trees, which give raw scores: logits for classes, and values for numbers."""
+
+    text: str  # LightGBM's own text format
+
+    @classmethod
+    def fit(
+        cls,
+        features: np.ndarray,
+        targets: np.ndarray,
+        objective: Objective,
+        training: np.ndarray,
+        validation: np.ndarray,
+        *,
+        weights: np.ndarray | None = None,
+        classes: int = 1,
+        alpha: float = 0.5,
+        seed: int = 0,
+    ) -> Self:
+        """Learns from the ``training`` rows, until the ``validation`` rows stop improving.
+
+        Args:
+            features: float32 [N, F], with NaN where undefined.
+            targets: [N] numbers, or classes counted from 0. Other rows' targets are never read.
+            objective: The loss.
+            training: Positions of rows.
+            validation: Positions of other rows. It may be empty.
+            weights: [N], the weight of each row.
+            classes: The number of classes, for ``"multiclass"``.
+            alpha: The quantile, for ``"quantile"``.
+            seed: The same seed gives the same trees, on any number of threads.
+        """
+        import lightgbm
+
+        settings = {
+            "objective": objective,
+            "num_class": classes if objective == "multiclass" else 1,
+            "alpha": alpha,
+            "learning_rate": 0.05,
+            "num_leaves": 12,
+            "min_data_in_leaf": int(np.clip(len(training) // 20, 1, 40)),
+            "min_data_in_bin": 1,
+            "feature_fraction": max(0.2, min(1.0, 8 / features.shape[1])),
+            "lambda_l2": 5.0,
+            "max_bin": 31,
+            "feature_pre_filter": False,
+            "seed": seed,
+            "deterministic": True,
+            "force_col_wise": True,
+            "num_threads": torch.get_num_threads(),
+            "verbosity": -1,
+        }
+
+        def dataset(rows: np.ndarray, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
+            weight = None if weights is None else weights[rows]
+            return lightgbm.Dataset(features[rows], targets[rows], like, weight, params=settings)
+
+        learned = dataset(training)
+        if not len(validation):
+            booster = lightgbm.train(settings, learned, _ROUNDS_WITHOUT_VALIDATION)
+        else:
+            stop = lightgbm.early_stopping(_PATIENCE, verbose=False)
+            checked = [dataset(validation, learned)]
+            booster = lightgbm.train(settings, learned, _MOST_ROUNDS, checked, callbacks=[stop])
+        return cls(booster.model_to_string())
+
+    @functools.cached_property
+    def _booster(self) -> "lightgbm.Booster":
+        import lightgbm
+
+        return lightgbm.Booster(model_str=self.text)
+
+    def _predict(self, features: np.ndarray, shape: tuple[int, ...], **kind: bool) -> np.ndarray:
+        shape = len(features), self._booster.num_model_per_iteration(), *shape
+        if not len(features):
+            return np.zeros(shape)
+        result = self._booster.predict(features, num_threads=torch.get_num_threads(), **kind)
+        return np.asarray(result).reshape(shape)
+
+    def scores(self, features: np.ndarray) -> np.ndarray:
+        """float64 [N, outputs]. There is an output for each class of ``"multiclass"``, else one."""
+        return self._predict(features, (), raw_score=True)
+
+    def contributions(self, features: np.ndarray) -> np.ndarray:
+        """float64 [N, outputs, F + 1]: each feature's Shapley value, then the expected score.
+
+        They add up to ``scores``.
+        """
+        return self._predict(features, (features.shape[1] + 1,), pred_contrib=True)
