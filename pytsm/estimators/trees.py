@@ -1,7 +1,7 @@
 """Gradient-boosted trees on a table of features, through LightGBM."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, Self
 
 import numpy as np
@@ -25,6 +25,7 @@ class Trees:
     """Fitted trees, which give raw scores: logits for classes, and values for numbers."""
 
     text: str  # LightGBM's own text format
+    shift: float = 0.0  # added to every score
 
     @classmethod
     def fit(
@@ -85,7 +86,14 @@ class Trees:
             stop = lightgbm.early_stopping(_PATIENCE, verbose=False)
             checked = [dataset(validation, learned)]
             booster = lightgbm.train(settings, learned, _MOST_ROUNDS, checked, callbacks=[stop])
-        return cls(booster.model_to_string())
+        trees = cls(booster.model_to_string())
+        if objective != "quantile" or not len(validation):
+            return trees
+        # Trees fit their own rows too well, so their quantiles cover too few of any others.
+        errors = targets[validation] - trees.scores(features[validation])[:, 0]
+        weight = None if weights is None else weights[validation]
+        shift = np.quantile(errors, alpha, weights=weight, method="inverted_cdf")
+        return replace(trees, shift=float(shift))
 
     @functools.cached_property
     def _booster(self) -> "lightgbm.Booster":
@@ -102,11 +110,13 @@ class Trees:
 
     def scores(self, features: np.ndarray) -> np.ndarray:
         """float64 [N, outputs]. There is an output for each class of ``"multiclass"``, else one."""
-        return self._predict(features, (), raw_score=True)
+        return self._predict(features, (), raw_score=True) + self.shift
 
     def contributions(self, features: np.ndarray) -> np.ndarray:
         """float64 [N, outputs, F + 1]: each feature's Shapley value, then the expected score.
 
         They add up to ``scores``.
         """
-        return self._predict(features, (features.shape[1] + 1,), pred_contrib=True)
+        parts = self._predict(features, (features.shape[1] + 1,), pred_contrib=True)
+        parts[..., -1] += self.shift
+        return parts
