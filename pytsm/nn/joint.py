@@ -30,6 +30,17 @@ def correlations(x: Tensor, lengths: Tensor | None = None) -> Tensor:
     return torch.where(defined, covariance * scale, 0).to(x.dtype)
 
 
+class _BatchNorm(nn.BatchNorm2d):
+    """Reads a lone image with the running statistics, since one row has none of its own."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if len(input) > 1 or not self.training:
+            return super().forward(input)
+        assert self.running_mean is not None and self.running_var is not None
+        statistics = self.running_mean.clone(), self.running_var.clone()  # later rows update them
+        return nn.functional.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
+
+
 class JointEncoder(nn.Module):
     """An LSTM's last state beside a CNN's reading of the variables' correlations.
 
@@ -49,7 +60,7 @@ class JointEncoder(nn.Module):
         layers: list[nn.Module] = []
         for before, after, stride in (1, 16, 1), (16, 32, 2), (32, 64, 2), (64, 64, 1):
             convolution = nn.Conv2d(before, after, 3, stride, padding=1, bias=False)
-            layers += [convolution, nn.BatchNorm2d(after), nn.ReLU()]
+            layers += [convolution, _BatchNorm(after), nn.ReLU()]
         side = (input_size + 3) // 4
         self.cnn = nn.Sequential(
             *layers,

@@ -7,7 +7,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_score
 
 import pytsm
-from pytsm.estimators.retriever.objective import sensor_risk
+from pytsm.estimators.retriever.encoders import PanelSketch
+from pytsm.estimators.retriever.objective import affordable_rows, sensor_risk
 from pytsm.metrics import retrieval_scores
 from tests.estimator_contract import EstimatorContract, small_cohort
 
@@ -124,6 +125,26 @@ def test_codes_are_the_packed_signs_of_the_embedding():
 def test_tiny_data_that_says_nothing_gives_finite_embeddings(fill):
     x = np.full((2, 1, 1), fill)
     assert np.isfinite(quick(bits=256).fit(x).embed(x + 1)).all()
+
+
+@pytest.mark.parametrize("encoder", ["grud", "joint", "attention"])
+def test_one_long_series_does_not_pad_the_others(encoder, monkeypatch):
+    x = np.random.default_rng(0).normal(size=(64, 600, 2))
+    X = pytsm.Panel.from_array(x, lengths=[600] + [5] * 63)
+    sizes, forward = [], PanelSketch.forward
+
+    def recorded(sketch, batch):
+        sizes.append(batch.times.numel())
+        return forward(sketch, batch)
+
+    monkeypatch.setattr(PanelSketch, "forward", recorded)
+    quick(encoder=encoder).fit(X)
+    assert max(sizes) <= 8 * 600  # the 64 rows padded together would be eight times as much
+
+
+def test_long_rows_make_smaller_batches():
+    assert affordable_rows(pytsm.Panel.from_array(np.zeros((2, 16_384, 1))), 128) == 16
+    assert affordable_rows(machines(0)[0], 128) == 128
 
 
 def test_noise_suits_the_data():

@@ -18,6 +18,7 @@ from pytsm.estimators.retriever.network import CodeNetwork
 from pytsm.estimators.retriever.objective import (
     Neighbours,
     Objective,
+    affordable_rows,
     epoch,
     favouring_unusual,
     sensor_risk,
@@ -130,8 +131,10 @@ class Coder(Estimator):
         if isinstance(objective.similarity, Neighbours):
             drawn = rng.permutation(training)[: self.max_epochs * _SAMPLE_ROWS]
             novelty = objective.inputs.map(objective.network.novelty, drawn).cpu().numpy()
+            novelty[objective.length_classes[drawn] > 0] = 0  # long rows cost too much to repeat
             training = favouring_unusual(drawn, novelty, rng)
-        held = epoch(validation, self.batch_size, rng) if len(validation) else []
+        size = affordable_rows(objective.inputs.data, self.batch_size)
+        held = epoch(validation, size, rng) if len(validation) else []
 
         def validate() -> float:
             with seeded(0, self._device):  # the same neighbours each time
@@ -140,7 +143,7 @@ class Coder(Estimator):
         return self._train(
             objective.network,
             objective,
-            lambda: epoch(training, self.batch_size, rng),
+            lambda: epoch(training, size, rng),
             validate if held else None,
             schedule=cosine,
             max_gradient_norm=1.0,

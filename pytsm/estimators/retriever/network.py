@@ -45,23 +45,22 @@ class CodeNetwork(nn.Module):
 
     def forward(self, batch: Batch) -> Tensor:
         features = self.sketch(batch) - self.center
-        parts = self._learned(batch, features), features @ self.directions
+        parts = self.head(self._head_inputs(batch, features)), features @ self.directions
         return torch.cat(parts, 1) - self.thresholds
 
-    def relaxed(self, batch: Batch) -> Tensor:
-        """The learned bits as training sees them, in (-1, 1)."""
-        return self._learned(batch, self.sketch(batch) - self.center).tanh()
+    def relaxed(self, batches: list[Batch]) -> Tensor:
+        """The learned bits of the batches' rows as training sees them, in (-1, 1)."""
+        inputs = [self._head_inputs(batch, self.sketch(batch) - self.center) for batch in batches]
+        return self.head(torch.cat(inputs)).tanh()
 
     def novelty(self, batch: Batch) -> Tensor:
         """[B]: the squared distance from the usual row, along the detail bits if there are any."""
         features = self.sketch(batch) - self.center
         return (features @ self.directions if self.directions.numel() else features).square().sum(1)
 
-    def _learned(self, batch: Batch, features: Tensor) -> Tensor:
+    def _head_inputs(self, batch: Batch, features: Tensor) -> Tensor:
         features = features * self.scale
-        if self.encoder is not None:
-            features = torch.cat([self.encoder(batch), features], 1)
-        return self.head(features)
+        return features if self.encoder is None else torch.cat([self.encoder(batch), features], 1)
 
     def fit_sketch(self, features: Tensor) -> None:
         """Sets the features' scaling and the detail bits from a sample [N, sketch.width]."""

@@ -1,6 +1,7 @@
 """What the learned bits are trained on: batches, the noise added to them, and the loss."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,6 +21,16 @@ _EPOCH_BATCHES = 16, 64  # the fewest and the most, whatever the size of the dat
 _SPAN = 24.0
 _GAIN = 0.4  # the spread of the logarithm of the gain, as a share of the offset's
 _FEW_SERIES = 80
+_BATCH_CELLS = 1 << 24
+_FEWEST_ROWS = 8
+_LONG = 4  # times the mean length
+
+
+def affordable_rows(data: Sequences, size: int) -> int:
+    """``size``, or fewer where a batch of that many rows would take too much memory."""
+    width = max(64, len(getattr(data, "variables", ())))
+    affordable = int(_BATCH_CELLS / (width * max(data.lengths.mean(), 1)))
+    return min(size, max(affordable, _FEWEST_ROWS))
 
 
 def epoch(rows: np.ndarray, size: int, rng: np.random.Generator) -> list[np.ndarray]:
@@ -88,13 +99,23 @@ class Objective:
     loss: str
     power: float
 
+    @cached_property
+    def length_classes(self) -> np.ndarray:
+        """0 for a row up to a few times the mean length, and one more for each doubling beyond."""
+        lengths = self.inputs.data.lengths
+        return np.ceil(np.log2(np.maximum(lengths / (_LONG * max(lengths.mean(), 1)), 1)))
+
     def __call__(self, rows: np.ndarray) -> Tensor:
         if isinstance(self.similarity, Neighbours):
             half = rows[: max(2, len(rows) // 2)]
             rows, labels = np.concatenate([half, self.similarity(half)]), np.tile(half, 2)
         else:
             labels = self.similarity[rows]
-        codes = self.network.relaxed(self._noisy(self.inputs.batch(rows)))
+        # The loss compares all the rows, but only rows of like length are padded together.
+        classes = self.length_classes[rows]
+        parts = [np.flatnonzero(classes == each) for each in np.unique(classes)]
+        labels = labels[np.concatenate(parts)]
+        codes = self.network.relaxed([self._noisy(self.inputs.batch(rows[part])) for part in parts])
         # For saturated codes this is the L1 distance, and it takes one product.
         distances = _SPAN / 2 * (1 - codes @ codes.T / codes.shape[1])
         similar = torch.from_numpy(similar_pairs(labels, labels)).to(codes.device)
@@ -105,7 +126,7 @@ class Objective:
 
     def _noisy(self, batch: Batch) -> Batch:
         """Hides steps, and gives each variable a random gain and offset as another sensor would."""
-        if not (self.network.training and hasattr(batch, "x")):
+        if not (self.network.training and isinstance(batch.values, Tensor)):
             return batch
         x = batch.x
         if self.jitter:
