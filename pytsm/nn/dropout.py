@@ -1,9 +1,32 @@
 """Dropout whose mask is cheap to draw. torch's can cost as much as the layer before it on a CPU."""
 
-from collections.abc import Sequence
+import contextlib
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+
+class _Source(threading.local):
+    generator: torch.Generator | None = None
+
+
+_source = _Source()
+
+
+@contextlib.contextmanager
+def using_generator(generator: torch.Generator | None) -> Iterator[None]:
+    """Draws this thread's masks from ``generator``, so that threads repeat whatever their order.
+
+    None stands for torch's global generator, which compiled code always uses.
+    """
+    previous, _source.generator = _source.generator, generator
+    try:
+        yield
+    finally:
+        _source.generator = previous
 
 
 def dropout_mask(shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
@@ -15,11 +38,14 @@ def dropout_mask(shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
         like: Gives the mask its dtype and device.
     """
     *rows, width = shape or (1,)
+    where: dict[str, Any] = {"device": like.device}
+    if not torch.compiler.is_compiling() and _source.generator is not None:
+        where["generator"] = _source.generator
     # Each random 64-bit word serves eight units, with a byte each.
-    words = torch.randint(-(2**63), 2**63 - 1, (*rows, (width + 7) // 8), device=like.device)
+    words = torch.randint(-(2**63), 2**63 - 1, (*rows, (width + 7) // 8), **where)
     levels = words.view(torch.uint8)[..., :width].to(like.dtype)
     # Rounding the threshold up or down at random keeps a rate between two 256ths exact.
-    threshold = torch.rand((), dtype=torch.float32, device=like.device).add_(256 * rate).floor_()
+    threshold = torch.rand((), dtype=torch.float32, **where).add_(256 * rate).floor_()
     kept = levels.sub_(threshold - 1).clamp_(0, 1).view(shape)
     return kept.mul_(1 / (1 - rate)) if rate < 1 else kept
 
