@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from pytsm.nn.attention import sinusoids
+from pytsm.nn.transformer import sinusoids
 from pytsm.ops.pooling import time_features
 
 

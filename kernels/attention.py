@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+
 from pytsm.kernels.ragged import (
     find_tile,
     jit_for_any_batch,
@@ -107,6 +108,12 @@ def forward_kernel(
         k, v = _keys_and_values(qkv, start + step, length - step, DIM, WIDTH, WALK, PADDED)
         products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
         walked = step + tl.arange(0, WALK)
+        if CAUSAL:
+            # Zero times infinity is NaN, so a value that is not finite would reach earlier steps.
+            # Its step gets NaN scores instead, which those steps mask.
+            finite = tl.abs(v.to(tl.float32)) < float("inf")
+            products += tl.sum(tl.where(finite, 0.0, float("nan")), 1)[None, :]
+            v = tl.where(finite, v, tl.zeros_like(v))
         scores, _ = _scores(products, times, decay, own, walked, length, DIM, -CAUSAL)
         new_top = tl.maximum(top, tl.max(scores, 1))
         shrink, p = tl.exp2(top - new_top), tl.exp2(scores - new_top[:, None])

@@ -7,8 +7,10 @@ from unittest import mock
 import torch
 
 from pytsm.nn.attention import TimeAwareAttention
+from pytsm.ops import steps
 from pytsm.ops.attention import ragged_attention
 from pytsm.ops.pooling import time_aware_pooling
+from pytsm.ops.running_pooling import running_pooling
 
 # The largest error allowed, as a share of a tensor's largest value.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -43,9 +45,21 @@ def pooling_inputs(lengths, width=8, key_size=5, features=6, dtype=torch.float32
     }
 
 
+def running_pooling_inputs(lengths, width=8, dtype=torch.float32):
+    rows = sum(lengths)
+    return {
+        "hidden": torch.randn(rows, width).to(dtype),
+        "offsets": offsets_of(lengths),
+        "scores": 3 * torch.randn(rows),
+        "fades": torch.rand(rows) ** 4,
+        "shares": torch.rand(rows),
+    }
+
+
 OPS = {
     "attention": (ragged_attention, attention_inputs),
     "pooling": (time_aware_pooling, pooling_inputs),
+    "running_pooling": (running_pooling, running_pooling_inputs),
 }
 
 
@@ -133,3 +147,58 @@ def check_layer(lengths, device="cpu", **options):
     given = (tensor.to(device) for tensor in (x, times, lengths))
     for pair in zip(with_gradients(layer.to(device), layer, *given), expected, strict=True):
         assert_near(*pair, TOLERANCES[torch.float32])
+
+
+def check_causal_layer(lengths, device="cpu", **options):
+    """The same for a result at every step."""
+    torch.manual_seed(0)
+    layer, lengths = TimeAwareAttention(8, 2, causal=True, **options), torch.tensor(lengths)
+    shape = len(lengths), int(lengths.max()) + 1
+    x, times = torch.randn(*shape, 8, requires_grad=True), torch.rand(shape).cumsum(1)
+
+    def run(layer, x, *rest):
+        out = layer.steps(x, *rest)
+        return out, *torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()])
+
+    expected = run(copy.deepcopy(layer).double(), x.double(), times, lengths)
+    given = (tensor.to(device) for tensor in (x, times, lengths))
+    for pair in zip(run(layer.to(device), *given), expected, strict=True):
+        assert_near(*pair, TOLERANCES[torch.float32])
+
+
+def check_no_leak_from_later_values(step, device="cpu", **options):
+    """In causal attention, an infinite value spoils its own step and the later ones alone."""
+    inputs = prepared(attention_inputs([70], causal=True, **options), device)
+    with torch.no_grad():
+        clean = ragged_attention(**inputs)
+        inputs["qkv"][step, 2] = torch.inf
+        dirty = ragged_attention(**inputs)
+    assert torch.equal(dirty[:step], clean[:step])
+    assert not dirty[step:].isfinite().any()
+
+
+def check_steps(lengths, dtype, device="cpu"):
+    """The kernel that finds the real steps gives the reference's arrays."""
+    lengths = torch.tensor(lengths, dtype=torch.int64)
+    times = (9 * torch.rand(max([5, *lengths]), len(lengths))).cumsum(0).to(dtype).T
+    expected = steps.reference(times, lengths, torch.float32, int(lengths.sum()))
+    actual = steps.real_steps(times.to(device), lengths, torch.float32)
+    assert not expected.faults.any()
+    if actual.faults is None:
+        expected = expected._replace(faults=None)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False)
+
+
+def check_unread_bad_steps(lengths, count, device="cpu"):
+    """Where values cannot be read, bad lengths and times make faults but no bad index."""
+    batch, fitting = len(lengths), [min(max(length, 0), 3) for length in lengths]
+    times, lengths = torch.ones(batch, 3, device=device), torch.tensor(lengths, device=device)
+    times[0, 2] = 0
+    with mock.patch.object(steps, "can_read", return_value=False):
+        found = steps.real_steps(times, lengths, torch.float32, count)
+    bad = [a != b or count != sum(fitting) for a, b in zip(lengths.tolist(), fitting, strict=True)]
+    bad[0] |= fitting[0] == 3
+    assert (found.faults is None and not any(bad)) or found.faults.isnan().tolist() == bad
+    sizes = {"owners": batch, "places": 3 * batch, "positions": 4}
+    for name, size in (sizes | dict.fromkeys(("order", "inverse"), count + batch)).items():
+        assert all(0 <= index < size for index in getattr(found, name)), name

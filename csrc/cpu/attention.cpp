@@ -43,6 +43,14 @@ std::vector<Task> tasks_of(const Attention& a, int64_t tile, int& threads) {
 // e^x, but exactly 0 far down, so that a hidden key gets no weight at all.
 inline Floats weight_of(Floats x) { return x < -80.f ? Floats{} : exp(x); }
 
+bool all_finite(const float* data, int64_t stride, int64_t rows, int64_t columns) {
+  Floats zeros{};  // or NaN
+  for (int64_t row = 0; row < rows; ++row, data += stride) {
+    for (int64_t i = 0; i < columns; i += kLanes) zeros += 0.f * load_first(data + i, columns - i);
+  }
+  return sum(zeros) == 0;
+}
+
 // Up to kQueries queries of one head, and their scores against one block of keys after another.
 class QueryTile {
  public:
@@ -104,7 +112,11 @@ class QueryTile {
 class Forward {
  public:
   Forward(const Attention& a, const StopFlag& stop)
-      : a_(a), stop_(stop), tile_(a), mixed_(a.dim * kQueries) {}
+      : a_(a),
+        stop_(stop),
+        tile_(a),
+        mixed_(a.dim * kQueries),
+        values_(a.causal ? kKeys * a.dim : 0) {}
 
   void run(const Task& task) {
     if (stop_) return;
@@ -129,7 +141,7 @@ class Forward {
         if (key > 0) scale(mixed + i, shrink);
         top[v] = new_top, total[v] = total[v] * shrink + added;
       }
-      matmul({tile_.at(2, key), 1, 3 * width}, {p, kQueries}, {mixed, kQueries}, dim, keys, count,
+      matmul(values(task, key, keys, p), {p, kQueries}, {mixed, kQueries}, dim, keys, count,
              key > 0 ? Into::kAdd : Into::kReplace);
     }
 
@@ -143,6 +155,25 @@ class Forward {
   }
 
  private:
+  // The values from the step `key` on, transposed. A query gives a later step a weight of zero, but
+  // zero times infinity is NaN. So a value that is not finite is replaced by zeros, and its
+  // `weights` become NaN for the queries that do see it.
+  Left values(const Task& task, int64_t key, int64_t keys, float* weights) {
+    const int64_t dim = a_.dim, stride = 3 * a_.heads * dim;
+    const float* const given = tile_.at(2, key);
+    if (!a_.causal || key + keys <= task.first || all_finite(given, stride, keys, dim)) {
+      return {given, 1, stride};
+    }
+    copy_rows(given, stride, values_.data(), dim, keys, dim, false);
+    for (int64_t j = 0; j < keys; ++j) {
+      if (all_finite(given + j * stride, stride, 1, dim)) continue;
+      std::fill_n(values_.data() + j * dim, dim, 0.f);
+      const int64_t first_query = std::max<int64_t>(key + j - task.first, 0);
+      std::fill(weights + j * kQueries + first_query, weights + (j + 1) * kQueries, NAN);
+    }
+    return {values_.data(), 1, dim};
+  }
+
   void scale(float* columns, Floats factor) const {
     for (int64_t d = 0; d < a_.dim; ++d, columns += kQueries)
       store(columns, load(columns) * factor);
@@ -151,7 +182,7 @@ class Forward {
   const Attention& a_;
   const StopFlag& stop_;
   QueryTile tile_;
-  Scratch mixed_;
+  Scratch mixed_, values_;
 };
 
 // One thread takes a whole head of a sequence, so sums over queries have one order and no race.

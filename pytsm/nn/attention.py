@@ -1,70 +1,27 @@
 """HiTANet from visit vectors to one vector (Luo, Ye, Xiao and Ma, KDD 2020)."""
 
-import functools
 import math
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from pytsm.nn.linear import Linear
+from pytsm.nn.transformer import TimeFeatures, TransformerLayer, position_codes
 from pytsm.ops import ragged
-from pytsm.ops.attention import ragged_attention
-from pytsm.ops.pooling import time_aware_pooling, time_features
+from pytsm.ops.pooling import time_aware_pooling
+from pytsm.ops.running_pooling import running_pooling
 from pytsm.ops.steps import Steps, real_steps
 
-_KEPT_POSITIONS = 512
 
+class _CausalPass(NamedTuple):
+    """What the causal formula gives for each of the N real visits."""
 
-class TimeFeatures(nn.Module):
-    """``1 - tanh((weight * age + bias) ** 2)``, followed by the dense layer ``project``."""
-
-    def __init__(self, features: int, width: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.empty(features))
-        self.bias = nn.Parameter(torch.empty(features))
-        self.project = Linear(features, width)
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        nn.init.uniform_(self.weight, -1, 1)
-        nn.init.uniform_(self.bias, -1, 1)
-
-    def forward(self, ages: Tensor) -> Tensor:
-        return self.project(time_features(ages, self.weight, self.bias).to(self.weight.dtype))
-
-
-class TransformerLayer(nn.Module):
-    """A post-norm transformer layer on a ragged batch [N,E]."""
-
-    def __init__(
-        self,
-        width: int,
-        heads: int,
-        feedforward: int,
-        dropout: float,
-        time_bias: bool,
-        causal: bool,
-    ) -> None:
-        super().__init__()
-        self.heads, self.causal = heads, causal
-        self.qkv, self.mix = Linear(width, 3 * width), Linear(width, width)
-        self.expand, self.contract = Linear(width, feedforward), Linear(feedforward, width)
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.dropout = nn.Dropout(dropout)
-        self.decay = nn.Parameter(torch.empty(heads)) if time_bias else None
-        self.reset_parameters()
-
-    def reset_parameters(self) -> None:
-        if self.decay is not None:  # from heads that look nearby to heads that look far
-            with torch.no_grad():
-                self.decay.copy_(torch.logspace(0, -2, self.heads))
-
-    def forward(self, x: Tensor, offsets: Tensor, ages: Tensor) -> Tensor:
-        qkv = self.qkv(x).unflatten(1, (3, self.heads, -1))
-        times = None if self.decay is None else ages
-        mixed = ragged_attention(qkv, offsets, times, self.decay, self.causal).flatten(1)
-        x = self.norm1(x + self.dropout(self.mix(mixed)))
-        return self.norm2(x + self.dropout(self.contract(self.expand(x).relu_())))
+    pooled: Tensor  # [N,E]
+    scores: Tensor  # [N] these three are the arguments of running_pooling
+    fades: Tensor
+    shares: Tensor
 
 
 class TimeAwareAttention(nn.Module):
@@ -73,16 +30,28 @@ class TimeAwareAttention(nn.Module):
     A visit's age is the time from it to its row's last visit, over ``time_scale``. A learned
     summary visit of age 0 follows the last one; its output asks the global attention's query and
     weighs the two attentions. Padding is dropped first, so no later step spends work on it.
+    :meth:`steps` gives a result at every visit instead, from that visit and the earlier ones.
 
     Args:
         width: Of the visit vectors and of the result. A multiple of ``heads``.
+        heads: Of the transformer.
         feedforward: The transformer's inner width; by default ``4 * width``.
+        time_features: How many features describe an age.
+        query_size: Of the global attention's query and keys.
+        num_layers: Transformer layers.
+        dropout: On the two branches of each transformer layer.
         time_scale: The age that counts as 1, in the unit of ``times``.
         local_time: Add an embedding of its age to each visit.
         global_time: Use the global attention, whose keys are ages. Without it the global weights
             are zero, and the fused ones are the local ones.
         time_bias: Let each head of the transformer learn a decay with the time between two visits.
-        causal: In the transformer, a visit sees no later one.
+        causal: In the transformer, a visit sees no later one. :meth:`steps` needs this.
+
+    Example:
+        >>> attention = TimeAwareAttention(16, time_scale=30, causal=True)
+        >>> x, days = torch.randn(2, 3, 16), torch.tensor([[0, 7, 40], [5, 6, 0]])
+        >>> pooled, weights = attention(x, days, torch.tensor([3, 2]))
+        >>> each_visit = attention.steps(x, days, torch.tensor([3, 2]))
     """
 
     def __init__(
@@ -129,7 +98,7 @@ class TimeAwareAttention(nn.Module):
         # The paper's bias on this score cancels in the softmax.
         self.local = nn.Linear(width, 1, bias=False)
         self.key_time = TimeFeatures(time_features, query_size) if global_time else None
-        self.query = nn.Linear(width, query_size) if global_time else None
+        self.query = Linear(width, query_size) if global_time else None
         self.gate = nn.Linear(width, 2) if global_time else None
         self.reset_parameters()
         self.to(device=device, dtype=dtype)
@@ -140,7 +109,17 @@ class TimeAwareAttention(nn.Module):
     def forward(
         self, x: Tensor, times: Tensor, lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """``x`` [B,T,E] and ``times`` [B,T] or [T] to the pooled [B,E] and the weights [B,T]."""
+        """Pools each row's visits into one vector.
+
+        Args:
+            x: The visit vectors, [B,T,E].
+            times: [B,T] or [T], never decreasing within a row, from any origin.
+            lengths: The number of real visits in each row, [B]; by default T.
+
+        Returns:
+            The pooled vectors [B,E] and the visits' fused weights [B,T]. Both are zero for a row
+            without visits.
+        """
         pooled, weights = self.explain(x, times, lengths)
         return pooled, weights[..., 2].contiguous()
 
@@ -148,18 +127,31 @@ class TimeAwareAttention(nn.Module):
         self, x: Tensor, times: Tensor, lengths: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         """Like ``forward``, with the local, global and fused weights, [B,T,3]."""
-        if x.dim() != 3 or x.shape[2] != self.width:
-            raise ValueError(f"x must have shape [batch, steps, {self.width}], not {list(x.shape)}")
-        if isinstance(times, Tensor) and times.dim() == 1 and times.shape[0] == x.shape[1]:
-            times = times.expand(x.shape[:2])
-        ragged.check_like(x.device, times=(times, x.shape[:2]))
-        steps = self.real_steps(times, lengths)
-        return self.attend(x.flatten(0, 1) if lengths is None else steps.pack(x), steps)
+        return self.attend(*self._pack(x, times, lengths))
+
+    def steps(self, x: Tensor, times: Tensor, lengths: Tensor | None = None) -> Tensor:
+        """Pools the visits up to each one. The layer must have been made with ``causal=True``.
+
+        Step t depends on no value or time after it, not even through a NaN or an infinity. Ages
+        from a row's last visit would reveal the future, so this reads the gaps between visits.
+        It therefore differs from ``forward``: train and predict with the same one of the two.
+
+        Args:
+            x: The visit vectors, [B,T,E]. One that is not finite gives NaN from its step on.
+            times: [B,T] or [T], as in ``forward``.
+            lengths: [B], as in ``forward``.
+
+        Returns:
+            [B,T,E], with zeros in the padding.
+        """
+        visits, steps = self._pack(x, times, lengths)
+        pooled = self.attend_steps(visits, steps)
+        return pooled.view(x.shape) if lengths is None else steps.pad(pooled)
 
     def real_steps(
         self, times: Tensor, lengths: Tensor | None = None, count: int | None = None
     ) -> Steps:
-        """The ``steps`` that :meth:`attend` takes; ``count`` is their number, if it is known."""
+        """The ``steps`` that the ``attend`` methods take. Given their ``count``, no GPU waits."""
         dtype = torch.promote_types(self.summary.dtype, torch.float32)
         return real_steps(times, lengths, dtype, count)
 
@@ -169,7 +161,7 @@ class TimeAwareAttention(nn.Module):
         count, batch = visits.shape[0], steps.offsets.shape[0] - 1
         ages = steps.ages / self.time_scale
         x = torch.cat([visits.to(self.summary.dtype), self.summary.expand(batch, -1)])
-        x = x + _position_table(steps.longest + 1, x).index_select(0, steps.positions)
+        x = x + position_codes(steps.positions, steps.longest + 1, x)
         if self.visit_time is not None:
             x = x + self.visit_time(ages)
 
@@ -179,11 +171,60 @@ class TimeAwareAttention(nn.Module):
         hidden, summaries = x.index_select(0, steps.inverse).split([count, batch])
 
         pooled, weights = self._pool(hidden, summaries, steps.offsets, ages.narrow(0, 0, count))
-        weights = steps.pad(weights.to(pooled.dtype))
-        if steps.faults is None:
-            return pooled, weights
-        faults = steps.faults.to(pooled.dtype)[:, None]
-        return pooled + faults, weights + faults[..., None]
+        return _with_faults(pooled, steps.pad(weights.to(pooled.dtype)), steps)
+
+    def attend_steps(self, visits: Tensor, steps: Steps) -> Tensor:
+        """:meth:`steps` for the real visits' vectors alone: [N,E] to [N,E]."""
+        return self._causal_pass(visits, steps).pooled
+
+    def attend_last(self, visits: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
+        """Each row's last result of :meth:`attend_steps` [B,E], and the weights in it [B,T,3]."""
+        pooled, scores, fades, shares = self._causal_pass(visits, steps)
+        # Behind a leading row of zeros, a row's end is the place of its last visit.
+        starts, ends = steps.offsets[:-1], steps.offsets[1:]
+        lasts = ends.where(ends > starts, 0)
+        pooled = functional.pad(pooled, (0, 0, 1, 0)).index_select(0, lasts)
+        share = functional.pad(shares, (1, 0)).index_select(0, lasts)[:, None, None]
+
+        later_fades = functional.pad(steps.pad(fades[:, None])[:, 1:], (0, 0, 0, 1))
+        faded = later_fades.flip(1).cumsum(1).flip(1)[:, : steps.longest]
+        logits = torch.cat([scores[:, None], -steps.pack(faded)], 1)
+        both = steps.pad(logits, torch.finfo(logits.dtype).min).softmax(1)
+        local, by_age = both.split(1, 2)
+        if self.key_time is None:
+            by_age = torch.zeros_like(by_age)
+        weights = torch.cat([local, by_age, share * local + (1 - share) * by_age], 2)
+        weights = weights.where((ends > starts)[:, None, None], 0)
+        return _with_faults(pooled, weights.to(pooled.dtype), steps)
+
+    def _causal_pass(self, visits: Tensor, steps: Steps) -> _CausalPass:
+        self._check(visits, steps)
+        if not self.layers[0].causal:
+            raise ValueError("a result at every step needs a layer made with causal=True")
+        x, gaps, faults = _set_aside_non_finite(
+            visits.to(self.summary.dtype), steps.gaps / self.time_scale, steps
+        )
+        positions = steps.positions.narrow(0, 0, x.shape[0])
+        # Each visit is also the summary visit of the history up to it.
+        x = x + (position_codes(positions, steps.longest + 1, x) + self.summary)
+        if self.visit_time is not None:
+            x = x + self.visit_time(gaps)
+        elapsed = steps.elapsed / self.time_scale
+        for layer in self.layers:
+            x = layer(x, steps.offsets, elapsed)
+
+        scores = self.local(x).squeeze(1).to(gaps.dtype)
+        if self.key_time is not None and self.query is not None and self.gate is not None:
+            query, keys = self.query(x).relu_(), self.key_time(gaps).relu_()
+            fades = (query * keys).sum(1, dtype=gaps.dtype) * (1 + gaps) / keys.shape[1] ** 0.5
+            local_gate, global_gate = self.gate(x).to(gaps.dtype).unbind(1)
+            shares = (local_gate - global_gate).sigmoid()
+        else:
+            fades, shares = torch.zeros_like(gaps), torch.ones_like(gaps)
+        pooled = running_pooling(x, steps.offsets, scores, fades, shares)
+        if faults is not None:
+            pooled = pooled + faults.to(pooled.dtype)[:, None]
+        return _CausalPass(pooled, scores, fades, shares)
 
     def _pool(
         self, hidden: Tensor, summaries: Tensor, offsets: Tensor, ages: Tensor
@@ -199,6 +240,15 @@ class TimeAwareAttention(nn.Module):
         pooled, weights = time_aware_pooling(hidden, offsets, ages, query, gate, local, *blank)
         return pooled, weights * (torch.arange(3, device=ages.device) != 1)
 
+    def _pack(self, x: Tensor, times: Tensor, lengths: Tensor | None) -> tuple[Tensor, Steps]:
+        if x.dim() != 3 or x.shape[2] != self.width:
+            raise ValueError(f"x must have shape [batch, steps, {self.width}], not {list(x.shape)}")
+        if isinstance(times, Tensor) and times.dim() == 1 and times.shape[0] == x.shape[1]:
+            times = times.expand(x.shape[:2])
+        ragged.check_like(x.device, times=(times, x.shape[:2]))
+        steps = self.real_steps(times, lengths)
+        return (x.flatten(0, 1) if lengths is None else steps.pack(x)), steps
+
     def _check(self, visits: Tensor, steps: Steps) -> None:
         device, dtype = self.summary.device, self.summary.dtype
         ragged.check_like(device, x=(visits, (steps.owners.shape[0], self.width)))
@@ -207,19 +257,26 @@ class TimeAwareAttention(nn.Module):
             raise TypeError(f"x is {visits.dtype} but the weights are {dtype}; cast one")
 
 
-def sinusoids(count: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """The transformer's position code, [count, width]: sines and cosines take turns."""
-    exact = torch.promote_types(dtype, torch.float32)
-    rates = 1e4 ** (torch.arange(0, width, 2, dtype=exact, device=device) / -width)
-    angles = torch.arange(count, dtype=exact, device=device)[:, None] * rates
-    return torch.stack([angles.sin(), angles.cos()], 2).flatten(1)[:, :width].to(dtype)
+def _with_faults(pooled: Tensor, weights: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
+    """Makes NaN of the rows whose bad length or time could not be refused."""
+    if steps.faults is None:
+        return pooled, weights
+    faults = steps.faults.to(pooled.dtype)[:, None]
+    return pooled + faults, weights + faults[..., None]
 
 
-_kept_sinusoids = functools.lru_cache(8)(sinusoids)
+def _set_aside_non_finite(
+    visits: Tensor, gaps: Tensor, steps: Steps
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Zeroes the visits that are not finite, so that earlier steps keep finite gradients.
 
-
-def _position_table(count: int, x: Tensor) -> Tensor:
-    """At least ``count`` position codes like the rows of ``x``. Short CPU tables are made once."""
-    if ragged.can_read(x) and count <= _KEPT_POSITIONS:
-        return _kept_sinusoids(_KEPT_POSITIONS, x.shape[1], x.dtype, x.device)
-    return sinusoids(count, x.shape[1], x.dtype, x.device)
+    The third result, [N], is to be added to the output: NaN from such a visit to its row's end,
+    and 0 elsewhere. It is None if there is known to be no such visit.
+    """
+    finite = (visits.detach().sum(1, dtype=gaps.dtype) + gaps).isfinite()
+    if ragged.can_read(finite) and finite.all():
+        return visits, gaps, None
+    seen = functional.pad((~finite).long().cumsum(0), (1, 0))
+    spoilt = seen[1:] > seen[steps.offsets[steps.owners]]
+    faults = torch.zeros_like(gaps).masked_fill(spoilt, torch.nan)
+    return visits.where(finite[:, None], 0), gaps.where(finite, 0), faults

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from pytsm.nn.attention import TimeAwareAttention
+from pytsm.nn.dropout import Dropout
 from pytsm.ops import backends, ragged
 from pytsm.ops.fused import transformed
 
@@ -76,7 +77,7 @@ class HiTANet(nn.Module):
         super().__init__()
         self.attention = TimeAwareAttention(width, heads, **options)
         self.embedding = CodeEmbedding(n_codes, width)
-        self.dropout = nn.Dropout(head_dropout)
+        self.dropout = Dropout(head_dropout)
         self.head = nn.Linear(width, n_classes)
         self.to(self.attention.summary)  # the device and dtype in `options`
 

@@ -28,6 +28,7 @@ def ragged_attention(
     ``qkv`` is [N,3,H,D], sequence b being rows ``offsets[b]:offsets[b + 1]``; the result is
     [N,H,D]. ``times`` [N] and ``decay`` [H] come together or not at all. The kernels never store
     the scores, so memory is linear in N. A gradient for ``times`` takes the reference, which does.
+    With ``causal``, not even a NaN or an infinity reaches an earlier step's result.
     """
     if qkv.dim() != 4 or qkv.shape[1] != 3 or 0 in qkv.shape[2:] or not qkv.is_floating_point():
         raise ValueError(
@@ -59,27 +60,19 @@ def reference(
 ) -> Tensor:
     """The op in plain torch, on sequences padded to the longest."""
     rows, _, heads, dim = qkv.shape
-    lengths = offsets.diff()
-    # Two spare steps keep a traced size clear of 0 and 1, which torch treats apart.
-    longest: Any = torch.cat([lengths, lengths.new_zeros(1)]).max().item()
-    torch._check(longest >= 0)
-    step = torch.arange(longest + 2, device=qkv.device)
-    owners, steps = ragged.locate(offsets, rows)
-
-    def padded(values: Tensor) -> Tensor:
-        blank = values.new_zeros(lengths.shape[0], longest + 2, *values.shape[1:])
-        return blank.index_put((owners, steps), values)
-
-    q, k, v = padded(qkv.to(torch.promote_types(qkv.dtype, torch.float32))).permute(2, 0, 3, 1, 4)
-    scores = q @ k.mT / dim**0.5  # [B,H,T,T]
+    padding = ragged.Padding(offsets, rows)
+    step, exact = padding.steps, torch.promote_types(qkv.dtype, torch.float32)
+    q, k, v = padding.pad(qkv.to(exact)).permute(2, 0, 3, 1, 4)
+    scores = q @ k.transpose(2, 3) / dim**0.5  # [B,H,T,T]
     if times is not None and decay is not None:
-        clock = padded(times)[:, None]
+        clock = padding.pad(times)[:, None]
         scores = scores - decay[:, None, None] * (clock[..., None] - clock[..., None, :]).abs()
-    hidden = step >= lengths.clamp(min=1)[:, None, None, None]
+    hidden = step >= padding.lengths.clamp(min=1)[:, None, None, None]
     if causal:
         hidden = hidden | (step > step[:, None])
-    mixed = scores.masked_fill(hidden, -torch.inf).softmax(-1) @ v
-    return mixed.transpose(1, 2)[owners, steps].view(rows, heads, dim).to(qkv.dtype)
+    weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+    mixed = ragged.causal_product(weights, v) if causal else weights @ v
+    return padding.unpad(mixed.transpose(1, 2)).view(rows, heads, dim).to(qkv.dtype)
 
 
 class _Attention(FusedOp):

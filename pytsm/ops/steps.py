@@ -1,13 +1,16 @@
 """Finds the real steps of a padded batch, and lays them out for HiTANet's transformer."""
 
-from typing import Any, NamedTuple
+import importlib
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from pytsm.ops import backends
-from pytsm.ops.ragged import can_read, check_like, locate, subtract_times
+from pytsm.ops.ragged import can_read, check_like, is_eager, locate, subtract_times
+
+_KERNEL_TIMES = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64"}
 
 
 class Steps(NamedTuple):
@@ -16,6 +19,8 @@ class Steps(NamedTuple):
     offsets: Tensor  # [B+1] where each row's real steps begin
     owners: Tensor  # [N] a real step's row
     places: Tensor  # [N] its place in the flattened batch
+    gaps: Tensor  # [N] the time since the step before it; NaN if its time or its length is bad
+    elapsed: Tensor  # [N] the time since its row's first step; 0 where the gap is NaN
     ages: Tensor  # [N+B] the time from a step to its row's last; 0 for a summary
     positions: Tensor  # [N+B] its number in its row; a summary comes last
     order: Tensor  # [N+B] the permutation that moves each summary behind its row's steps
@@ -28,20 +33,20 @@ class Steps(NamedTuple):
         """[B,T,C] to [N,C]."""
         return padded.flatten(0, 1).index_select(0, self.places)
 
-    def pad(self, packed: Tensor) -> Tensor:
-        """[N,C] to [B,T,C], with zeros for the padding."""
+    def pad(self, packed: Tensor, filler: float = 0.0) -> Tensor:
+        """[N,C] to [B,T,C], with ``filler`` in the padding."""
         batch, columns = self.offsets.shape[0] - 1, packed.shape[1]
-        flat = packed.new_zeros(batch * self.longest, columns).index_copy(0, self.places, packed)
-        return flat.view(batch, self.longest, columns)
+        flat = packed.new_full((batch * self.longest, columns), filler)
+        return flat.index_copy(0, self.places, packed).view(batch, self.longest, columns)
 
 
 def real_steps(
     times: Tensor, lengths: Tensor | None, dtype: torch.dtype, count: int | None = None
 ) -> Steps:
-    """The steps of ``times`` [B,T], with ages in ``dtype``.
+    """The steps of ``times`` [B,T], with differences of time in ``dtype``.
 
-    N is ``count`` if given, and else read from ``lengths``; keep those on the CPU and a GPU is not
-    waited for. Bad values raise where they can be read, and show in ``faults`` elsewhere.
+    N is ``count`` if given, and else the sum of ``lengths``. Only taking that sum on a GPU makes
+    the call wait. Bad values raise where they can be read, and show in ``faults`` elsewhere.
     """
     if times.dim() != 2:
         raise ValueError(f"times must have shape [batch, steps], not {list(times.shape)}")
@@ -53,58 +58,121 @@ def real_steps(
     if lengths.is_floating_point() or lengths.dtype is torch.bool:
         raise TypeError(f"lengths must be integers, not {lengths.dtype}")
     check_like(lengths.device, lengths=(lengths, (batch,)))
-    lengths = lengths.long()
+    count = _count_steps(lengths, longest, count)
+    lengths = lengths.to(times.device, torch.int64, non_blocking=lengths.is_cpu)
 
-    plain = can_read(times) and can_read(lengths) and not times.requires_grad
-    kernels = backends.cpu_kernels() if plain and dtype is torch.float32 else None
-    if kernels and times.dtype in (torch.float32, torch.float64, torch.int64):
-        arrays = kernels.real_steps(times.numpy(), lengths.numpy())
-        if arrays is not None and count in (None, len(arrays[1])):  # or the reference says why not
-            return Steps._make((*map(torch.from_numpy, arrays), None, longest))
-    return reference(times, lengths, dtype, count)
+    backend = backends.choose(times.device.type, gpu="triton")
+    if backend == "reference" or not _suits_kernel(times, lengths, dtype):
+        return reference(times, lengths, dtype, count)
+    steps = _allocate(times, count, with_faults=backend == "triton")
+    buffers = steps._asdict() | {"times": times.contiguous(), "lengths": lengths.contiguous()}
+    if backend == "triton":
+        importlib.import_module("pytsm.kernels.steps").forward(buffers)
+        return steps
+    kernel = getattr(backends.module(backend), f"real_steps_{_KERNEL_TIMES[times.dtype]}")
+    if kernel(buffers, batch, longest, count):
+        return steps
+    return reference(times, lengths, dtype, count)  # it names the bad time
 
 
-def reference(times: Tensor, lengths: Tensor, dtype: torch.dtype, count: Any) -> Steps:
+def _count_steps(lengths: Tensor, longest: int, count: int | None) -> int:
+    """N, after checking the lengths if they can be read."""
+    if can_read(lengths):
+        values = lengths.tolist()
+        for row, length in enumerate(values):
+            if not 0 <= length <= longest:
+                raise ValueError(f"lengths must lie in 0..{longest}; row {row} has {length}")
+        if count not in (None, total := sum(values)):
+            raise ValueError(f"lengths add up to {total} visits, but {count} are given")
+        return total
+    room = lengths.shape[0] * longest
+    if count is not None:
+        if room == 0 and count > 0:
+            raise ValueError(f"times has no steps, but {count} visits are given")
+        return count
+    if lengths.is_meta:
+        return room
+    return lengths.long().clamp(0, longest).sum().item()  # type: ignore[return-value]
+
+
+def _suits_kernel(times: Tensor, lengths: Tensor, dtype: torch.dtype) -> bool:
+    if not (is_eager(times) and is_eager(lengths)) or times.requires_grad:
+        return False
+    return dtype is torch.float32 and times.dtype in _KERNEL_TIMES and times.numel() > 0
+
+
+def _allocate(times: Tensor, count: int, with_faults: bool) -> Steps:
+    batch, longest = times.shape
+    total = count + batch
+    sizes = [batch + 1, batch + 1, count, count, total, total, total]
+    indices = times.new_empty(sum(sizes), dtype=torch.int64).split_with_sizes(sizes)
+    offsets, bounds, owners, places, positions, order, inverse = indices
+    sizes = [count, count, total, batch]
+    floats = times.new_empty(sum(sizes), dtype=torch.float32).split_with_sizes(sizes)
+    gaps, elapsed, ages = floats[:3]
+    faults = floats[3] if with_faults else None
+    return Steps(
+        offsets,
+        owners,
+        places,
+        gaps,
+        elapsed,
+        ages,
+        positions,
+        order,
+        inverse,
+        bounds,
+        faults,
+        longest,
+    )
+
+
+def reference(times: Tensor, lengths: Tensor, dtype: torch.dtype, count: int) -> Steps:
     """The same in plain torch. Whatever the values, no index that it makes is out of range."""
     (batch, longest), device = times.shape, times.device
     fitting = lengths.clamp(0, longest)
-    if can_read(lengths):
-        _check_lengths(lengths, fitting, longest, count)
-    if count is None:
-        count = batch * longest if lengths.is_meta else fitting.sum().item()
-    elif batch * longest == 0 and count > 0:
-        raise ValueError(f"times has no steps, but {count} visits are given")
-    given, fitting = torch.stack([lengths, fitting]).to(device, non_blocking=lengths.is_cpu)
-
     ends = fitting.cumsum(0)
-    bad = (given != fitting) | (ends[-1:] != count)
+    bad_length = (lengths != fitting) | (ends[-1:] != count)
     offsets = functional.pad(ends.clamp(max=count), (1, 0))
     owners, steps = locate(offsets, count)
     steps, firsts = steps.clamp(max=longest - 1), owners * longest
     places = firsts + steps
     lasts = firsts + (fitting.index_select(0, owners) - 1).clamp(min=0)
-    now, before, last = times.take(torch.stack([places, torch.maximum(places - 1, firsts), lasts]))
-    ages = subtract_times(last, now, dtype)
-    sound = (now >= before) & ages.isfinite()
-    if can_read(times) and not (sound & (ages >= 0)).all():
+    wanted = torch.stack([places, torch.maximum(places - 1, firsts), firsts, lasts])
+    now, before, first, last = times.flatten()[wanted]
+
+    elapsed = subtract_times(now, first, dtype)
+    good_time = (now >= before) & (elapsed >= 0) & elapsed.isfinite()
+    if can_read(times) and not good_time.all():
         _refuse_times(now, before, owners, steps)
-    bad = bad.int().index_add(0, owners, (~sound).int()) > 0
-    faults = torch.zeros_like(bad, dtype=dtype).masked_fill(bad, torch.nan)
+    good = good_time & ~bad_length.index_select(0, owners)
+    gaps, elapsed = (
+        subtract_times(now, before, dtype).where(good, torch.nan),
+        elapsed.where(good, 0),
+    )
+    ages = functional.pad(subtract_times(last, now, dtype), (0, batch))
+    bad_row = bad_length.long().scatter_add(0, owners, (~good_time).long()) > 0
+    faults = torch.zeros_like(bad_row, dtype=dtype).masked_fill(bad_row, torch.nan)
 
     every = torch.arange(count + batch, device=device)
     bounds = offsets + torch.arange(batch + 1, device=device)
     inverse = torch.cat([torch.arange(count, device=device) + owners, bounds[1:] - 1])
-    order = torch.zeros_like(every).index_copy(0, inverse, every)
-    ages, positions = functional.pad(ages, (0, batch)), torch.cat([steps, fitting])
-    return Steps(offsets, owners, places, ages, positions, order, inverse, bounds, faults, longest)
-
-
-def _check_lengths(lengths: Tensor, fitting: Tensor, longest: int, count: int | None) -> None:
-    if (bad := fitting != lengths).any():
-        row = int(bad.nonzero()[0])
-        raise ValueError(f"lengths must lie in 0..{longest}; row {row} has {int(lengths[row])}")
-    if count not in (None, total := int(fitting.sum())):
-        raise ValueError(f"lengths add up to {total} visits, but {count} are given")
+    order = torch.zeros_like(every).scatter(0, inverse, every)
+    positions = torch.cat([steps, fitting])
+    return Steps(
+        offsets,
+        owners,
+        places,
+        gaps,
+        elapsed,
+        ages,
+        positions,
+        order,
+        inverse,
+        bounds,
+        faults,
+        longest,
+    )
 
 
 def _refuse_times(now: Tensor, before: Tensor, owners: Tensor, steps: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from pytsm.ops import backends
 from pytsm.ops.attention import ragged_attention
-from tests.ragged_cases import attention_inputs, check_op, prepared
+from tests.ragged_cases import attention_inputs, check_no_leak_from_later_values, check_op, prepared
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -48,6 +48,13 @@ def test_the_clocks_origin_does_not_matter(dtype):
     inputs = attention_inputs([3, 2], timed=True) | {"times": torch.tensor([0.0, 1, 3, 0, 2])}
     late = inputs["times"].to(dtype) + torch.tensor([1, 1, 1, 5, 5]) * 1_700_000_000
     assert torch.equal(ragged_attention(**inputs | {"times": late}), ragged_attention(**inputs))
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize("step", [1, 47, 50, 66])
+def test_an_infinite_value_reaches_no_earlier_step(backend, step):
+    with backends.backend(backend):
+        check_no_leak_from_later_values(step)
 
 
 def test_a_huge_gap_hides_all_other_steps():

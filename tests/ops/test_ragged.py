@@ -65,7 +65,10 @@ def test_nan_stays_in_its_sequence(name, backend):
         next(iter(inputs.values()))[4] = torch.nan
         dirty = first(op(**inputs))
     spoilt = dirty.flatten(1).isnan().all(1)
-    assert spoilt.nonzero().flatten().tolist() == ([1] if name == "pooling" else [3, 4, 5, 6])
+    assert (
+        spoilt.nonzero().flatten().tolist()
+        == {"attention": [3, 4, 5, 6], "pooling": [1], "running_pooling": [4, 5, 6]}[name]
+    )
     assert torch.equal(dirty[~spoilt], clean[~spoilt])
 
 
@@ -75,7 +78,7 @@ def test_second_derivatives_and_gradients_of_time_are_the_references(name):
     def derivatives(wide, of_time):
         given = prepared(inputs, wide=wide)
         leaves = [value for key, value in given.items() if key not in CONSTANTS]
-        if of_time:
+        if of_time and name != "running_pooling":
             leaves.append(given.get("times", given.get("ages")).requires_grad_())
         once = torch.autograd.grad(first(op(**given)).square().sum(), leaves, create_graph=True)
         twice = torch.autograd.grad(sum(gradient.square().sum() for gradient in once), leaves)
