@@ -81,7 +81,7 @@ def kill_saves(folder, kills, rows=2000):
             index, rounds = HammingIndex(64), 1
             _change(index, rows)
             start = time.perf_counter()
-            index.save(folder)
+            index.save(folder, overwrite=True)
             seconds = time.perf_counter() - start
         reader, writer = os.pipe()
         if not (child := os.fork()):

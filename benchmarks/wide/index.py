@@ -164,7 +164,7 @@ class Changes(Job):
         """A new index each time: one that was saved before would write nothing."""
         ours, theirs = self._adding([self.codes]).values()
         return {
-            "pytsm": lambda: ours().save(self.folder / "index"),
+            "pytsm": lambda: ours().save(self.folder / "index", overwrite=True),
             "FAISS": flushed(lambda to: faiss.write_index_binary(theirs(), to), self.folder / "f"),
         }
 

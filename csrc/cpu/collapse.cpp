@@ -4,14 +4,15 @@
 #include <map>
 #include <utility>
 
+#include "cpu/threads.h"
+
 namespace pytsm::collapse {
 
 constexpr int64_t kCandidatesWorthThreads = 1 << 12;
 
 void run(const Problem& problem, int threads) {
   const bool large = problem.queries * problem.candidates > kCandidatesWorthThreads;
-#pragma omp parallel for num_threads(threads) if (large) schedule(dynamic, 4)
-  for (int64_t query = 0; query < problem.queries; ++query) {
+  const auto collapse_query = [&](int64_t query) {
     // From (group, start) to end. These spans are disjoint, so of those that start no later than a
     // candidate ends, only the last can reach it.
     std::map<std::pair<int64_t, int64_t>, int64_t> chosen;
@@ -27,7 +28,8 @@ void run(const Problem& problem, int threads) {
       }
       if (kept) chosen.emplace_hint(after, std::pair(group, start), end);
     }
-  }
+  };
+  parallel_for(problem.queries, large ? threads : 1, collapse_query, /*chunk=*/4);
 }
 
 }  // namespace pytsm::collapse

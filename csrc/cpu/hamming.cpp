@@ -2,13 +2,13 @@
 #include "cpu/hamming.h"
 
 #include <cmath>
-#include <exception>
 #include <functional>
 #include <limits>
 #include <type_traits>
 #include <utility>
 
 #include "cpu/hamming_tables.h"
+#include "cpu/threads.h"
 
 namespace pytsm::hamming {
 namespace {
@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kGroupQueries = 512;      // that share one pass over the codes
 constexpr int64_t kGroupHits = 1 << 20;     // and the most that their k may add up to
 constexpr double kCyclesPerThread = 40000;  // less work than this does not pay for a thread
+constexpr double kLongCycles = 1e9;         // a search of more can be stopped
 
 using Deliver = std::function<void(int64_t query, std::vector<Hit>&& hits)>;
 
@@ -35,26 +36,6 @@ void with_width(int width, Use use) {
     default:
       return use(std::integral_constant<int, 0>{});
   }
-}
-
-// An exception must not leave an OpenMP region, and running out of memory throws one.
-template <class Task>
-void parallel_for(int64_t count, int threads, Task task) {
-  if (threads == 1 || count == 1) {
-    for (int64_t i = 0; i < count; ++i) task(i);
-    return;
-  }
-  std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (int64_t i = 0; i < count; ++i) {
-    try {
-      task(i);
-    } catch (...) {
-#pragma omp critical(hamming_failure)
-      failure = std::current_exception();
-    }
-  }
-  if (failure) std::rethrow_exception(failure);
 }
 
 int threads_for(double cycles, int most) {
@@ -122,6 +103,7 @@ class GroupSearch {
                                                    : cost::scan_row(search_.width, count_) /
                                                          std::max<int64_t>(count_, threads_);
     parallel_for(count_, threads_, [&](int64_t query) {
+      if (*search_.stop) return;
       Prober<kWidth> prober(search_, asked_[query].query);
       for (size_t i = 0; i < segments.size(); ++i) {
         settled_[query * segments.size() + i] =
@@ -139,7 +121,7 @@ class GroupSearch {
       const int radius = bounded ? distance_of(probed_[query].back()) : asked_[query].radius;
       queries.push_back({Query(search_, asked_[query].query), Selection(search_.k, radius + 1)});
     }
-    Scanner<kWidth> scanner(search_.width);
+    Scanner<kWidth> scanner(search_.width, *search_.stop);
     std::vector<Scanning*> pending;
     for (size_t i = 0; i < starts.size(); ++i) {
       const Segment& segment = search_.segments[i];
@@ -213,7 +195,7 @@ void find_group(const Search& search, const std::optional<Search>& sample, std::
     });
   }
   // A query whose guess held too few rows goes round again, with the whole radius.
-  while (!asked.empty()) {
+  while (!asked.empty() && !*search.stop) {
     GroupSearch<kWidth>(search, asked, threads).run([&](int64_t i, std::vector<Hit>&& hits) {
       const bool guessed = std::exchange(asked[i].radius, search.radius) < search.radius;
       if (guessed && int64_t(hits.size()) < search.k) return;
@@ -223,14 +205,24 @@ void find_group(const Search& search, const std::optional<Search>& sample, std::
   }
 }
 
+int64_t row_count(const Search& search) {
+  int64_t rows = 0;
+  for (const Segment& segment : search.segments) rows += segment.count;
+  return rows;
+}
+
+// What the search costs if no table helps.
+double scan_cycles(const Search& search) {
+  const int64_t rows = row_count(search), queries = search.query_count;
+  return rows * cost::scan_row(search.width, queries) + queries * selection_cost(search, rows);
+}
+
 void find(const Search& search, const Deliver& deliver) {
   const int64_t queries = search.query_count;
   if (!queries) return;
-  int64_t rows = 0;
-  for (const Segment& segment : search.segments) rows += segment.count;
+  const int64_t rows = row_count(search);
   const double selecting = queries * selection_cost(search, rows);
-  const int threads =
-      threads_for(rows * cost::scan_row(search.width, queries) + selecting, search.threads);
+  const int threads = threads_for(scan_cycles(search), search.threads);
 
   // Threads that share out the queries each read all the codes. Threads that share out the codes
   // each select for all the queries. Repeat whichever is less work.
@@ -244,6 +236,7 @@ void find(const Search& search, const Deliver& deliver) {
   const std::optional<Search> sample = sample_of(search, rows);
   with_width(search.width, [&](auto width) {
     parallel_for(groups, outer, [&](int64_t group) {
+      if (*search.stop) return;
       const int64_t first = queries * group / groups, last = queries * (group + 1) / groups;
       std::vector<Asked> asked(last - first, {0, search.radius});
       for (int64_t query = first; query < last; ++query) asked[query - first].query = query;
@@ -253,6 +246,8 @@ void find(const Search& search, const Deliver& deliver) {
 }
 
 }  // namespace
+
+bool may_be_long(const Search& search) { return scan_cycles(search) > kLongCycles; }
 
 void find_padded(const Search& search, int32_t* distances, int64_t* rows) {
   find(search, [&](int64_t query, std::vector<Hit>&& hits) {
@@ -273,7 +268,7 @@ std::vector<std::vector<Hit>> find_ragged(const Search& search) {
 // A counting sort. Each thread reads all the codes and places those in its own range of keys, which
 // keeps rows in order and needs no memory beyond the result.
 void build_table(const uint8_t* codes, int64_t count, int width, Key key, uint32_t* starts,
-                 uint32_t* rows, uint8_t* sorted_codes, int threads) {
+                 uint32_t* rows, uint8_t* sorted_codes, int threads, const StopFlag& stop) {
   constexpr int kBatch = 256;  // rows whose cache misses overlap
   const int64_t key_count = int64_t{1} << key.bits;
   const int parts = threads_for(count, threads);
@@ -285,7 +280,7 @@ void build_table(const uint8_t* codes, int64_t count, int width, Key key, uint32
       parallel_for(parts, parts, [&](int part) {
         const uint32_t low = key_count * part / parts, high = key_count * (part + 1) / parts;
         uint32_t keys[kBatch], own_rows[kBatch];
-        for (int64_t row = 0; row < count;) {
+        for (int64_t row = 0; row < count && !stop;) {
           int size = 0;
           for (; size < kBatch && row < count; ++row) {
             keys[size] = key_of(codes + row * bytes, bytes, key);

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "cpu/stop.h"
+
 namespace pytsm::hamming {
 
 inline constexpr int kMaxWidth = 4096;  // bytes a code
@@ -60,7 +62,11 @@ struct Search {
   int radius;
   int threads;
   bool force_tables;  // for tests: never weigh the tables against the scan
+  const StopFlag* stop;
 };
+
+// Whether the search can take over a few tenths of a second.
+bool may_be_long(const Search& search);
 
 // Fills two [query_count, k] arrays, padded with distance bits + 1 and row -1.
 void find_padded(const Search& search, int32_t* distances, int64_t* rows);
@@ -69,7 +75,7 @@ std::vector<std::vector<Hit>> find_ragged(const Search& search);
 
 // Fills the three arrays of a Table. Needs count < 2^32.
 void build_table(const uint8_t* codes, int64_t count, int width, Key key, uint32_t* starts,
-                 uint32_t* rows, uint8_t* sorted_codes, int threads);
+                 uint32_t* rows, uint8_t* sorted_codes, int threads, const StopFlag& stop);
 
 // Fills a Segment's `earlier`.
 void mark_earlier(const Segment& segment, uint8_t* earlier, int threads);

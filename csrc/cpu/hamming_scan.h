@@ -58,7 +58,7 @@ inline double scan_row(int width, int64_t queries) {
 template <int kWidth>
 class Scanner {
  public:
-  explicit Scanner(int width) : width_(width) {}
+  Scanner(int width, const StopFlag& stop) : width_(width), stop_(stop) {}
 
   // `begin` is a multiple of kRowAlignment.
   void scan(const Segment& segment, int64_t begin, int64_t end, std::span<Scanning*> queries) {
@@ -69,7 +69,7 @@ class Scanner {
                                 : std::clamp(kDirectBlockBytes / width() & -kRowAlignment,
                                              kRowAlignment, kMaxBlockRows);
     for (Scanning* query : queries) query->earlier = rows_maybe_earlier(segment, query->before);
-    for (int64_t first = begin; first < end && !queries.empty(); first += step) {
+    for (int64_t first = begin; first < end && !queries.empty() && !stop_; first += step) {
       const int64_t last = std::min(first + step, end);
       // Each query fetches its share of the next block, so that memory is never idle.
       const int64_t count = queries.size(), share = ((step + count - 1) / count + 7) & -8;
@@ -259,6 +259,7 @@ class Scanner {
   int64_t candidates_[kCandidates + 64];
 
   int width_;
+  const StopFlag& stop_;
   std::optional<SlicedBlock> block_;
 };
 

@@ -1,21 +1,23 @@
 """An index's rows at one moment. A change makes new contents, so a search never needs a lock."""
 
 import dataclasses
-import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
 
+from pytsm.index.forking import cached
 from pytsm.index.records import MAX_ID, Batch, checked
-from pytsm.index.segment import MAX_TABLE_ROWS, Segment
+from pytsm.index.segment import MAX_TABLE_ROWS, Segment, padded
 
-JOIN_BYTES = 32 << 20  # unsaved segments below this size are joined with their neighbours
+JOIN_BYTES = 32 << 20  # segments below this size are joined with their neighbours
 _BATCH_ROWS = 1 << 20
 
 
-def _is_loose(segment: Segment) -> bool:
-    return not segment.files and not segment.keys and segment.size < JOIN_BYTES
+def can_follow(earlier: Segment, later: Segment) -> bool:
+    """Whether they have the same columns. The later one's payload may be wider."""
+    old, new = earlier.layout, later.layout
+    return old.keys() == new.keys() and old.get("payload", ()) <= new.get("payload", ())
 
 
 def _describe(layout: dict[str, tuple[int, ...]]) -> str:
@@ -30,31 +32,37 @@ class Contents:
     bits: int
     segments: tuple[Segment, ...] = ()
     next_id: int = 0  # above every id ever added
+    numbering: int = 0  # changes when rows are dropped, which gives the later ones new numbers
 
     def __len__(self) -> int:
         return sum(len(segment) - segment.removed for segment in self.segments)
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return Contents, (self.bits, self.segments, self.next_id)
+        return Contents, (self.bits, self.segments, self.next_id, self.numbering)
 
-    @functools.cached_property
+    @cached
     def layout(self) -> dict[str, tuple[int, ...]]:
-        return self.segments[0].layout if self.segments else {}
+        return self.segments[-1].layout if self.segments else {}
 
-    @functools.cached_property
+    @cached
     def starts(self) -> np.ndarray:
         return np.cumsum([0, *map(len, self.segments)])
 
-    @functools.cached_property
+    @cached
+    def row_count(self) -> int:
+        """Removed rows included."""
+        return sum(map(len, self.segments))
+
+    @cached
     def buffers(self) -> tuple[dict[str, object], ...]:
         return tuple(segment.buffers for segment in self.segments)
 
-    @functools.cached_property
+    @cached
     def ids_are_rows(self) -> bool:
         pairs = zip(self.segments, self.starts.tolist(), strict=False)
         return all("ids" not in s.arrays and s.lowest_id == start for s, start in pairs)
 
-    @functools.cached_property
+    @cached
     def takes_bare_codes(self) -> bool:
         """Whether it holds codes alone, and cannot refuse more of those."""
         return bool(self.segments) and not self.layout and self.next_id < MAX_ID // 2
@@ -64,11 +72,10 @@ class Contents:
         if not len(batch.codes):
             return self
         added = Segment.of(batch, self.next_id, copy)
-        # Joining runs of like size copies each row a logarithmic number of times.
-        return self.extended(added).compacted(growth=2)
+        return self.extended(added).compacted()
 
     def extended(self, added: Segment) -> Self:
-        if self.segments and added.layout != self.layout:
+        if self.segments and not can_follow(self.segments[-1], added):
             raise ValueError(
                 f"the index holds {_describe(self.layout)}, but these codes come with "
                 f"{_describe(added.layout)}; give the same columns with every add"
@@ -83,21 +90,28 @@ class Contents:
                         f"id {own[places[0]]} is already in the index; remove it first"
                     )
         next_id = max(self.next_id, added.highest_id + 1)
-        return type(self)(self.bits, (*self.segments, added), next_id)
+        return type(self)(self.bits, (*self.segments, added), next_id, self.numbering)
 
-    def compacted(self, growth: float = np.inf) -> Self:
-        """Joins the last small, unsaved segments, back to one ``growth`` times as long as they."""
-        first, rows = len(self.segments), 0
-        while first and _is_loose(segment := self.segments[first - 1]):
-            if rows and len(segment) > growth * rows:
+    def compacted(self, all_unsaved: bool = False) -> Self:
+        """Joins the last small segments, back to one that is over twice as long as they are.
+
+        So each row is copied a logarithmic number of times, and the segments stay few. With
+        ``all_unsaved``, a long one is joined too if it has no files yet.
+        """
+        first, rows, size = len(self.segments), 0, 0
+        while first and size < JOIN_BYTES:
+            segment = self.segments[first - 1]
+            is_long = rows and len(segment) > 2 * rows and (segment.files or not all_unsaved)
+            if is_long or segment.keys or segment.size >= JOIN_BYTES:
                 break
-            first, rows = first - 1, rows + len(segment)
+            first, rows, size = first - 1, rows + len(segment), size + segment.size
         if len(self.segments) - first < 2:
             return self
         return self._with((*self.segments[:first], Segment.joined(self.segments[first:])))
 
     def _with(self, segments: Sequence[Segment]) -> Self:
-        return type(self)(self.bits, tuple(segments), self.next_id)
+        dropped = sum(map(len, segments)) < self.row_count
+        return type(self)(self.bits, tuple(segments), self.next_id, self.numbering + dropped)
 
     def shares(self, ids: np.ndarray) -> Iterator[tuple[Segment, np.ndarray]]:
         """Each segment, with those of ``ids`` that it might hold."""
@@ -152,14 +166,43 @@ class Contents:
         ends = np.bincount(owners, minlength=1).cumsum()
         for number in np.flatnonzero(np.diff(ends)):
             places = order[ends[number] : ends[number + 1]]
-            values[places] = self.segments[number].column(name, flat[places] - self.starts[number])
+            own = self.segments[number].column(name, flat[places] - self.starts[number])
+            values[places] = padded(own, shape)
         return values.reshape(*rows.shape, *shape)
 
-    def batches(self) -> Iterator[Batch]:
+    def take(self, rows: np.ndarray) -> Batch:
+        return Batch(**{name: self.gather(name, rows) for name in ("codes", "ids", *self.layout)})
+
+    def rows_through(self, groups: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+        """:meth:`Segment.rows_through` of every segment."""
+        found, earliest = [np.empty(0, np.int64)], firsts.min(initial=MAX_ID)
+        for segment, start in zip(self.segments, self.starts, strict=False):
+            if segment.latest_time >= earliest:
+                found.append(start + segment.rows_through(groups, firsts, lasts))
+        return np.concatenate(found)
+
+    def _blocks(self) -> Iterator[tuple[Segment, int, int]]:
         for segment in self.segments:
             for first in range(0, len(segment), _BATCH_ROWS):
-                rows = np.arange(first, min(first + _BATCH_ROWS, len(segment)))
-                rows = rows[segment.is_live(rows)]
-                if len(rows):
-                    names = ("codes", "ids", *self.layout)
-                    yield Batch(**{name: segment.column(name, rows) for name in names})
+                yield segment, first, min(first + _BATCH_ROWS, len(segment))
+
+    def _read(self, segment: Segment, rows: np.ndarray | slice) -> Batch:
+        shapes = {"codes": (), "ids": ()} | self.layout
+        return Batch(**{name: padded(segment.column(name, rows), shapes[name]) for name in shapes})
+
+    def batches(self) -> Iterator[Batch]:
+        for segment, first, last in self._blocks():
+            rows = np.arange(first, last)
+            if len(rows := rows[segment.is_live(rows)]):
+                yield self._read(segment, rows)
+
+    def ids_where(self, condition: Callable[[Batch], np.ndarray]) -> np.ndarray:
+        found = [np.empty(0, np.int64)]
+        for segment, first, last in self._blocks():
+            block = self._read(segment, slice(first, last))
+            for view in block:
+                if view is not None:
+                    view.flags.writeable = False
+            rows = first + np.flatnonzero(condition(block))
+            found.append(segment.column("ids", rows[segment.is_live(rows)]))
+        return np.concatenate(found)

@@ -1,15 +1,17 @@
 """The index on one machine."""
 
 import os
-import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from pytsm.index import search, storage
 from pytsm.index.contents import Contents
+from pytsm.index.device import DeviceCopy
+from pytsm.index.forking import new_lock
 from pytsm.index.records import Batch, as_bytes, as_integers
 from pytsm.index.searchable import Searchable, empty_contents
 
@@ -23,15 +25,16 @@ class HammingIndex(Searchable):
     add, remove, optimize or save. ``notes`` is a dict of your own, saved as JSON with the rows.
     """
 
-    _joined: Contents
+    # The contents, and small adds of bare codes that are not yet in them. One attribute holds
+    # both, so that no thread or forked child sees a row in both or in neither.
+    _state: tuple[Contents, list[np.ndarray]]
 
     def __init__(self, bits: int, *, encoder: str | None = None) -> None:
         super().__init__(empty_contents(bits), encoder, {})
-        self._waiting: list[np.ndarray] = []  # small adds of bare codes, not yet in the contents
-        self._joining = threading.Lock()
+        self._joining = new_lock()
         self._seen: storage.Seen = {}
-        self._changing = threading.Lock()
-        self._copy: search.DeviceCopy | None = None
+        self._changing = new_lock()
+        self._copy: DeviceCopy | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {"_contents": self._contents, "_encoder": self._encoder}
@@ -44,17 +47,18 @@ class HammingIndex(Searchable):
 
     @property
     def _contents(self) -> Contents:
-        if self._waiting:
+        contents, waiting = self._state
+        if waiting:
             with self._joining:
-                if count := len(self._waiting):
-                    codes = np.concatenate(self._waiting[:count])
-                    self._joined = self._joined.adding(Batch(codes), copy=False)
-                    del self._waiting[:count]
-        return self._joined
+                contents, waiting = self._state
+                if waiting:
+                    contents = contents.adding(Batch(np.concatenate(waiting)), copy=False)
+                    self._state = contents, []
+        return contents
 
     @_contents.setter
     def _contents(self, contents: Contents) -> None:
-        self._joined = contents
+        self._state = contents, []
 
     def _find(
         self, contents: Contents, kind: str, asked: search.Question, reach: int
@@ -81,11 +85,14 @@ class HammingIndex(Searchable):
         """
         self._check_encoder(encoder)
         with self._changing:
-            joined = self._joined
-            if ids is times is groups is payload is None and joined.takes_bare_codes:
-                codes = as_bytes("codes", codes, joined.bits // 8)
-                if codes.nbytes <= _WAITING_BYTES and len(self._waiting) < _WAITING_ADDS:
-                    return self._waiting.append(codes.copy())
+            contents, waiting = self._state
+            is_bare = ids is None and times is None and groups is None and payload is None
+            if is_bare and contents.takes_bare_codes:
+                codes = as_bytes("codes", codes, contents.bits // 8)
+                if codes.nbytes <= _WAITING_BYTES and len(waiting) < _WAITING_ADDS:
+                    with self._joining:
+                        self._state[1].append(codes.copy())
+                    return
             self._contents = self._contents.adding(Batch(codes, ids, times, groups, payload))
 
     def remove(self, ids: Any) -> int:
@@ -95,6 +102,23 @@ class HammingIndex(Searchable):
             count = len(self)
             self._contents = self._contents.without(ids)
             return count - len(self)
+
+    def update(self, batches: Iterable[Batch], remove: ArrayLike = ()) -> None:
+        """Removes some rows and adds others in one step: a search sees all of it or none.
+
+        Args:
+            batches: The rows to append, as :meth:`add` takes them.
+            remove: The ids to remove first.
+
+        Example:
+            >>> index.update([Batch(corrected, ids=[3, 8])], remove=[3, 8])
+        """
+        ids = as_integers("remove", remove)
+        with self._changing:
+            contents = self._contents.without(ids) if len(ids) else self._contents
+            for batch in batches:
+                contents = contents.adding(batch)
+            self._contents = contents
 
     def optimize(self) -> Self:
         """Drops removed rows, and builds tables that spare most CPU searches the scan.
@@ -114,22 +138,27 @@ class HammingIndex(Searchable):
         target = torch.empty(0, device=device).device
         with self._changing:
             if target != self.device:
-                copy = None if target.type == "cpu" else search.DeviceCopy(target)
-                if copy:
-                    copy.send(self._contents)
+                copy = None if target.type == "cpu" else DeviceCopy(target)
+                if copy and len(self):
+                    copy.column(self._contents, "codes")
                 self._copy, self._device = copy, target if copy else None
         return self
 
-    def save(self, path: str | os.PathLike[str]) -> None:
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Saves to a folder, writing only what it lacks. A failure leaves the last save whole.
 
-        A new index replaces the one in the folder. An index that was loaded from it, or saved to
-        it, raises RuntimeError if another writer has saved there since.
+        Args:
+            path: A new folder, or one that this index was loaded from or saved to.
+            overwrite: Replaces whatever index is there. Without it, another index raises
+                FileExistsError, and another writer's save to this one's folder RuntimeError.
+
+        Example:
+            >>> index.save("history")
         """
         folder = storage.folder_of(path)
-        with self._changing, storage.writing(folder, self._seen) as writer:
-            saved = storage.Saved(self._contents.compacted(), self._encoder, self.notes)
-            self._contents = writer.commit(saved)
+        with self._changing, storage.writing(folder, self._seen, overwrite) as writer:
+            contents = self._contents.compacted(all_unsaved=True)
+            self._contents = writer.commit(storage.Saved(contents, self._encoder, self.notes))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -7,7 +7,10 @@ import numpy as np
 from torch import Tensor
 
 MAX_ID = 2**63 - 1
+FILTER_COLUMNS = {"before": "times", "exclude_group": "groups"}  # what each filter reads
 _UINT8 = np.dtype(np.uint8)
+
+Question = dict[str, Any]  # "queries", and those of "before", "exclude_group" and "allow" given
 
 
 class Batch(NamedTuple):

@@ -1,6 +1,5 @@
-"""Answers one search over an index's contents, on the CPU kernel or on any device's op."""
+"""Checks a search, answers it on the CPU, and merges the answers of shards."""
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +8,11 @@ import torch
 from torch import Tensor
 
 from pytsm.index.contents import Contents
-from pytsm.index.records import as_bytes, as_integers
-from pytsm.index.segment import Segment
+from pytsm.index.device import DeviceCopy
+from pytsm.index.records import FILTER_COLUMNS, Question, as_bytes, as_integers
 from pytsm.ops import backends, hamming
 
-Question = dict[str, Any]  # "queries", and those of "before", "exclude_group" and "allow" given
-
 _CPU = torch.device("cpu")
-_COLUMNS = {"before": "times", "exclude_group": "groups"}
 
 
 def question(
@@ -34,7 +30,9 @@ def question(
         queries = as_bytes("queries", queries, width)
     asked = {"queries": queries}
     if before is not None or exclude_group is not None:
-        for (name, column), values in zip(_COLUMNS.items(), (before, exclude_group), strict=True):
+        for (name, column), values in zip(
+            FILTER_COLUMNS.items(), (before, exclude_group), strict=True
+        ):
             if values is None:
                 continue
             if contents.segments and column not in contents.layout:
@@ -77,54 +75,3 @@ def merge(kind: str, parts: Sequence[Sequence[Tensor]], reach: int) -> Sequence[
 def renumbered(found: Sequence[Tensor], first_row: int) -> Sequence[Tensor]:
     rows = found[-1]
     return (*found[:-1], torch.where(rows < 0, rows, rows + first_row)) if first_row else found
-
-
-class DeviceCopy:
-    """Segments' arrays on a device. Each is sent once, and freed with its original."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._sent: dict[int, tuple[weakref.ref[np.ndarray], Tensor]] = {}
-
-    def _tensor(self, values: np.ndarray | Tensor) -> Tensor:
-        return values if isinstance(values, Tensor) else torch.tensor(values, device=self.device)
-
-    def _array(self, segment: Segment, name: str) -> Tensor | None:
-        if (array := segment.arrays.get(name)) is None:
-            return None
-        key, owner = id(array), weakref.ref(self)
-
-        def forget(_: object) -> None:
-            if copy := owner():
-                copy._sent.pop(key, None)
-
-        if key not in self._sent:
-            self._sent[key] = weakref.ref(array, forget), self._tensor(array)
-        return self._sent[key][1]
-
-    def send(self, contents: Contents) -> None:
-        for segment in contents.segments:
-            self._array(segment, "codes")
-
-    def search(
-        self, contents: Contents, kind: str, asked: Question, reach: int
-    ) -> Sequence[Tensor]:
-        op = hamming.hamming_topk if kind == "topk" else hamming.hamming_within
-        queries = self._tensor(asked["queries"])
-        if not contents.segments:
-            return op(queries, queries[:0], reach)
-        conditions = {name: self._tensor(asked[name]) for name in _COLUMNS if name in asked}
-        allowed = contents.shares(asked["allow"]) if "allow" in asked else None
-        parts = []
-        for segment, first_row in zip(contents.segments, contents.starts.tolist(), strict=False):
-            columns = {_COLUMNS[name]: self._array(segment, _COLUMNS[name]) for name in conditions}
-            if allowed is None:
-                live = self._array(segment, "live")
-            else:
-                live = self._tensor(segment.bitmap(next(allowed)[1]))
-            filters = hamming.Filters(live, **columns, **conditions)
-            found = op(queries, self._array(segment, "codes"), reach, filters)  # type: ignore[arg-type]
-            parts.append(renumbered(found, first_row))
-            if kind == "topk":  # as we go, so that memory does not grow with the segments
-                parts = [merge(kind, parts, reach)]
-        return merge(kind, parts, reach)

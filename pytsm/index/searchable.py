@@ -1,6 +1,6 @@
 """The calls that read an index, whether its rows are searched here or on a cluster."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,7 @@ from torch import Tensor
 from pytsm.index.contents import Contents
 from pytsm.index.records import Batch, Hits, as_integers
 from pytsm.index.search import Question, question
-from pytsm.ops.hamming import MAX_BITS, whole_number
-
-MAX_HITS = 2**31  # queries times k in one call
+from pytsm.ops.hamming import MAX_BITS, checked_k, whole_number
 
 
 def empty_contents(bits: int) -> Contents:
@@ -69,8 +67,8 @@ class Searchable:
         self._check_encoder(encoder)
         contents = self._contents
         asked = question(contents, queries, *filters, self._device)  # type: ignore[call-arg]
-        if kind == "topk" and reach * (len(asked["queries"]) or 1) > MAX_HITS:
-            raise ValueError(f"queries times k must be at most {MAX_HITS:,}; ask for fewer at once")
+        if kind == "topk":
+            reach = checked_k(reach, len(asked["queries"]), contents.row_count)
         return contents, self._find(contents, kind, asked, reach)
 
     @staticmethod
@@ -96,7 +94,7 @@ class Searchable:
         one value, or one for each query. ``allow`` admits only the ids that it lists.
         """
         filters = before, exclude_group, allow
-        contents, found = self._search("topk", queries, whole_number("k", k, 1), filters, encoder)
+        contents, found = self._search("topk", queries, k, filters, encoder)
         return self._with_ids(queries, contents, found)
 
     def nearest(
@@ -111,7 +109,7 @@ class Searchable:
     ) -> Hits:
         """Like :meth:`search`, with each hit's time, group and payload."""
         filters = before, exclude_group, allow
-        contents, found = self._search("topk", queries, whole_number("k", k, 1), filters, encoder)
+        contents, found = self._search("topk", queries, k, filters, encoder)
         (rows,) = _like(None, found[1:])
         names = ("ids", *contents.layout)
         distances, *columns = _like(queries, [found[0], *(contents.gather(n, rows) for n in names)])
@@ -138,14 +136,39 @@ class Searchable:
     def get(self, ids: Any) -> Batch:
         """The rows with these ids. Raises KeyError if one is absent."""
         contents = self._contents
-        rows = contents.rows_of(as_integers("ids", ids))
-        names = ("codes", "ids", *contents.layout)
-        columns = _like(ids, [contents.gather(name, rows) for name in names])
-        return Batch(**dict(zip(names, columns, strict=True)))
+        rows = contents.take(contents.rows_of(as_integers("ids", ids)))
+        return Batch(*(None if column is None else _like(ids, [column])[0] for column in rows))
 
     def batches(self) -> Iterator[Batch]:
         """Copies of all rows in order of insertion, up to about a million at a time."""
         return self._contents.batches()
+
+    def ids_where(self, condition: Callable[[Batch], np.ndarray]) -> np.ndarray:
+        """The ids of the rows that meet a condition, in order of insertion. It reads every row.
+
+        Args:
+            condition: Takes a read-only block of rows, and returns a boolean for each.
+
+        Example:
+            >>> index.remove(index.ids_where(lambda rows: rows.groups == 7))
+        """
+        return self._contents.ids_where(condition)
+
+    def rows_through(self, groups: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> Batch:
+        """Looks up rows by group and time, in an order that is sorted once and then kept.
+
+        Args:
+            groups: int64 [G], distinct.
+            firsts: int64 [G]: each group's earliest time that is wanted.
+            lasts: int64 [G]: and its latest.
+
+        Returns:
+            Those rows in no order, and a few later ones, among which is each group's next.
+        """
+        contents = self._contents
+        if contents.segments and not {"times", "groups"} <= contents.layout.keys():
+            raise ValueError("rows_through needs times and groups, but the index lacks them")
+        return contents.take(contents.rows_through(groups, firsts, lasts))
 
     def verify(self) -> None:
         """Reads all that was saved, and raises ValueError if a checksum is wrong."""

@@ -1,7 +1,6 @@
 """A run of rows that never changes. Removing rows or adding tables makes a new segment."""
 
 import dataclasses
-import functools
 import math
 import zlib
 from collections.abc import Iterable, Sequence
@@ -10,6 +9,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import torch
 
+from pytsm.index.forking import cached
+from pytsm.index.orders import GroupOrder, IdOrder, count_before
 from pytsm.index.records import MAX_ID, Batch
 from pytsm.ops import backends
 
@@ -44,37 +45,18 @@ def _bitmap(values: np.ndarray, first: int, count: int) -> np.ndarray:
     return bitmap
 
 
-class _IdOrder:
-    """Looks up ids that stand in no order. Sorting them all pays only after many lookups."""
+def padded(values: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """A column's rows in this shape. Only a payload can be narrower, and gets zeros at its end."""
+    if not shape or values.shape[-1] == shape[0]:
+        return values
+    wide = np.zeros((*values.shape[:-1], *shape), values.dtype)
+    wide[..., : values.shape[-1]] = values
+    return wide
 
-    _SIEVINGS, _FEW, _CHUNK = 16, 8, 1 << 16
-    _SIEVE_SIZE = 1048573  # a prime, as ids may share low bits
 
-    def __init__(self) -> None:
-        self._lookups = 0
-        self._sorted: tuple[np.ndarray, np.ndarray] | None = None
-
-    def of(self, ids: np.ndarray, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Ascending ids and their rows: those of ``ids`` that are ``wanted``, and others."""
-        if self._sorted:
-            return self._sorted
-        self._lookups += 1
-        if self._lookups > self._SIEVINGS or max(len(wanted), self._CHUNK) > len(ids) // 8:
-            order = np.argsort(ids)
-            self._sorted = ids[order], order
-            return self._sorted
-        rows = np.flatnonzero(self._maybe_wanted(ids, wanted))
-        rows = rows[np.argsort(ids[rows])]
-        return ids[rows], rows
-
-    def _maybe_wanted(self, ids: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-        if len(wanted) <= self._FEW:
-            return np.isin(ids, wanted, kind="sort")  # which compares with each in turn
-        sieve, size = np.zeros(self._SIEVE_SIZE, bool), self._SIEVE_SIZE
-        sieve[wanted % size] = True
-        chunks = np.array_split(ids, len(ids) // self._CHUNK)
-        # NumPy divides by a constant several times faster than it takes a remainder.
-        return np.concatenate([sieve[own - own // size * size] for own in chunks])
+def verify_file(file: File, data: memoryview | bytes) -> None:
+    if zlib.crc32(data) != file.crc32:
+        raise ValueError(f"{file.name} has the wrong checksum")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -91,7 +73,8 @@ class Segment:
     removed: int = 0
     keys: tuple[tuple[int, int], ...] = ()  # of the tables
     files: dict[str, File] = dataclasses.field(default_factory=dict)  # of the arrays ever saved
-    id_order: _IdOrder = dataclasses.field(default_factory=_IdOrder)
+    id_order: IdOrder = dataclasses.field(default_factory=IdOrder)
+    group_order: GroupOrder = dataclasses.field(default_factory=GroupOrder)
 
     @classmethod
     def of(cls, batch: Batch, first_id: int, copy: bool = True) -> Self:
@@ -118,10 +101,10 @@ class Segment:
             segment.verify((*Batch._fields, "live"))  # or damage would get a fresh checksum
             counts_on = "ids" not in segment.arrays and not segment.removed
             end = segment.highest_id + 1 if counts_on and segment.lowest_id == end else -1
-        names = ["codes", *segments[0].layout]
-        columns = {}
-        for name in names if end >= 0 else [*names, "ids"]:
-            columns[name] = np.concatenate([s.column(name, s.live_rows()) for s in segments])
+        layout, columns = segments[-1].layout, {}
+        for name in ["codes", *layout] if end >= 0 else ["codes", "ids", *layout]:
+            parts = (segment.column(name, segment.live_rows()) for segment in segments)
+            columns[name] = np.concatenate([padded(part, layout.get(name, ())) for part in parts])
         return cls.of(Batch(**columns), first_id, copy=False)
 
     def __len__(self) -> int:
@@ -131,7 +114,7 @@ class Segment:
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
-    @functools.cached_property
+    @cached
     def size(self) -> int:
         """In bytes."""
         return sum(array.nbytes for array in self.arrays.values())
@@ -144,11 +127,10 @@ class Segment:
     def verify(self, names: Iterable[str] | None = None) -> None:
         """Compares the saved arrays, or those named, with their checksums."""
         for name in self.files.keys() & (self.files if names is None else names):
-            if zlib.crc32(self.arrays[name].data) != self.files[name].crc32:
-                raise ValueError(
-                    f"the index is damaged ({self.files[name].name} has the wrong checksum); "
-                    "restore or rebuild it"
-                )
+            try:
+                verify_file(self.files[name], self.arrays[name].data)
+            except ValueError as error:
+                raise ValueError(f"the index is damaged ({error}); restore or rebuild it") from None
 
     def piece(self, first: int, last: int) -> Self:
         """A view of some rows, from a multiple of 8 on. Only the whole keeps tables and files."""
@@ -211,6 +193,25 @@ class Segment:
         alive = self.is_live(rows)
         return places[alive], rows[alive]
 
+    @cached
+    def latest_time(self) -> int:
+        return int(self.arrays["times"].max())
+
+    @cached
+    def _live_by_group(self) -> np.ndarray:
+        order = self.group_order.of(self.arrays["groups"], self.arrays["times"])
+        return order[self.is_live(order)]
+
+    def rows_through(self, groups: np.ndarray, firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+        """Each group's live rows from its first time to its last, and the one that follows."""
+        order, columns = self._live_by_group, (self.arrays["groups"], self.arrays["times"])
+        starts = count_before(order, columns, (groups, firsts), inclusive=False)
+        stops = count_before(order, columns, (groups, lasts), inclusive=True)
+        counts = np.maximum(np.minimum(stops + 1, len(order)) - starts, 0)
+        shifts = np.repeat(starts - (counts.cumsum() - counts), counts)
+        rows = order[shifts + np.arange(len(shifts))]
+        return rows[columns[0][rows] == np.repeat(groups, counts)]
+
     def bitmap(self, ids: np.ndarray) -> np.ndarray:
         """Marks the live rows that have one of these ids."""
         if "ids" in self.arrays:
@@ -252,7 +253,7 @@ class Segment:
             native.hamming_table(segment.buffers, buffers, width, torch.get_num_threads())
         return segment
 
-    @functools.cached_property
+    @cached
     def buffers(self) -> dict[str, Any]:
         """What the CPU kernel reads."""
         tables = [
@@ -262,7 +263,7 @@ class Segment:
         ]
         return {**self.arrays, "count": len(self), "tables": tables}
 
-    @functools.cached_property
+    @cached
     def timed_buffers(self) -> dict[str, Any]:
         """Adds bitmaps of the earliest half, quarter ... of the rows, to speed up ``before``."""
         times, count = self.arrays["times"], len(self)

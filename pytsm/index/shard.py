@@ -1,7 +1,6 @@
 """What a worker does with its share of a saved index. Nothing here needs Dask."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import torch
 
 from pytsm.index import search, storage
 from pytsm.index.contents import JOIN_BYTES, Contents
+from pytsm.index.forking import cached
 from pytsm.index.records import Batch
 from pytsm.index.segment import Segment
 
@@ -31,7 +31,7 @@ class Shard:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return Shard, (self.folder, self.bits, self.first_row, self.pieces)
 
-    @functools.cached_property
+    @cached
     def contents(self) -> Contents:
         try:
             segments = [
@@ -48,7 +48,7 @@ class Shard:
 
 def split(folder: Path, contents: Contents, count: int) -> list[Shard]:
     """At most ``count`` shards of about equal length. A segment with tables stays whole."""
-    total, starts = int(contents.starts[-1]), contents.starts.tolist()
+    total, starts = contents.row_count, contents.starts.tolist()
     edges = [total * part // count for part in range(count + 1)]
     pieces: list[list[tuple[int, Any]]] = [[] for _ in range(count)]
     for segment, start in zip(contents.segments, starts, strict=False):
@@ -69,8 +69,12 @@ def split(folder: Path, contents: Contents, count: int) -> list[Shard]:
     ]
 
 
+def count_rows(shard: Shard) -> int:
+    return len(shard.contents)
+
+
 def open_shard(shard: Shard) -> Shard:
-    _ = shard.contents
+    count_rows(shard)  # which opens its files
     return shard
 
 
@@ -117,4 +121,5 @@ def encode_partition(partition: Any, encode: Encode, folder: Path, bits: int) ->
         contents = dataclasses.replace(contents, segments=tuple(full))
     if len(has_ids) > 1:
         raise ValueError("function must give ids with all of a partition's batches or with none")
-    return Encoded(_write_all(folder, contents.compacted().segments), any(has_ids), notes)
+    segments = contents.compacted(all_unsaved=True).segments
+    return Encoded(_write_all(folder, segments), any(has_ids), notes)

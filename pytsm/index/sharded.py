@@ -3,18 +3,19 @@
 import contextlib
 import dataclasses
 import os
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
+from numpy.typing import ArrayLike
 
 from pytsm.index import search, shard, storage
 from pytsm.index.contents import Contents
+from pytsm.index.forking import new_lock
 from pytsm.index.records import MAX_ID, as_integers
 from pytsm.index.searchable import Searchable, empty_contents
-from pytsm.index.segment import File
+from pytsm.index.segment import File, Segment
 from pytsm.ops.hamming import whole_number
 
 try:
@@ -31,14 +32,28 @@ _LOCAL_OPTIONS = {
     "threads_per_worker": 1,
     "memory_limit": 0,  # Dask counts mapped files as a worker's own, and would stop it at a limit
 }
-_POLL_SECONDS = 2
+_POLL_SECONDS = 0.5
 _WORKER_PATIENCE_SECONDS = 60  # for which a cluster may be without any worker
+_ATTEMPTS = 3  # of a call whose workers are all lost
 
 Notes = Callable[[list[dict[str, Any]]], dict[str, Any]]
+Removals = Callable[[list[dict[str, Any]]], ArrayLike]
+
+
+class _Placement(NamedTuple):
+    """Some contents, open on the workers."""
+
+    contents: Contents
+    shards: list[distributed.Future]
+    workers: list[str]  # the address that each shard was sent to
+
+
+class _WorkersLostError(RuntimeError):
+    pass
 
 
 @contextlib.contextmanager
-def _local_client() -> Iterator[Any]:
+def _local_client() -> Iterator[distributed.Client]:
     cores = torch.get_num_threads()
     workers = min(cores, _MAX_LOCAL_WORKERS)
     # Dask's default has malloc return every freed block, which triples the time of encoding.
@@ -62,20 +77,23 @@ class ShardedIndex(Searchable):
         folder: Path,
         saved: storage.Saved,
         seen: storage.Seen,
-        client: Any,
+        client: distributed.Client | None,
         shards: int | None,
     ) -> None:
         super().__init__(saved.contents, saved.encoder, saved.notes)
-        self._folder, self._seen = folder, seen
+        self.folder, self._seen = folder, seen
         self._shard_count = None if shards is None else whole_number("shards", shards, 1)
-        self._placement: tuple[Contents, list[tuple[Any, dict[str, Any]]]] | None = None
-        self._changing = threading.Lock()
+        self._placement: _Placement | None = None
+        self._changing = new_lock()
         self._resources = contextlib.ExitStack()
-        self._client = client or self._resources.enter_context(_local_client())
+        self._client: Any = client or self._resources.enter_context(_local_client())
 
     @classmethod
     def load(
-        cls, path: str | os.PathLike[str], client: Any = None, shards: int | None = None
+        cls,
+        path: str | os.PathLike[str],
+        client: distributed.Client | None = None,
+        shards: int | None = None,
     ) -> Self:
         """Opens any saved index, in ``shards`` parts: by default, one for each worker."""
         folder = storage.folder_of(path)
@@ -90,19 +108,20 @@ class ShardedIndex(Searchable):
         bits: int,
         *,
         encoder: str | None = None,
-        client: Any = None,
+        client: distributed.Client | None = None,
         shards: int | None = None,
         notes: Notes | None = None,
+        overwrite: bool = False,
     ) -> Self:
-        """Replaces the index at ``path`` with a new one, filled as by :meth:`extend`."""
+        """A new index at ``path``, filled as by :meth:`extend`. ``overwrite`` may replace one."""
         saved = storage.Saved(empty_contents(bits), encoder, {})
         index = cls(storage.folder_of(path), saved, {}, client, shards)
-        return index._started(lambda: index.extend(partitions, function, notes=notes))
+        return index._started(lambda: index._extend(partitions, function, notes, None, overwrite))
 
     def _started(self, fill: Callable[[], None] = lambda: None) -> Self:
         try:
             fill()
-            self._gather([own for own, _ in self._shards(self._contents)])
+            self._on_shards(self._contents, shard.count_rows)
         except BaseException:
             self.close()
             raise
@@ -115,30 +134,45 @@ class ShardedIndex(Searchable):
         *,
         encoder: str | None = None,
         notes: Notes | None = None,
+        remove: Removals | None = None,
     ) -> None:
         """Runs ``function(partition)`` on the workers, and appends the rows in partition order.
 
         The function returns a :class:`Batch`, or yields several. It may also yield dicts: then
-        ``notes(all_dicts)`` gives the index's new notes. If anything fails, nothing is added.
+        ``notes(all_dicts)`` gives the index's new notes, and ``remove(all_dicts)`` the ids that
+        go in the same step. If anything fails, nothing changes.
         """
         self._check_encoder(encoder)
-        with self._writing() as writer:
+        self._extend(partitions, function, notes, remove)
+
+    def _extend(
+        self,
+        partitions: Iterable[Any],
+        function: shard.Encode,
+        notes: Notes | None,
+        remove: Removals | None,
+        overwrite: bool = False,
+    ) -> None:
+        with self._writing(overwrite) as writer:
             # As a task's result, a large model is sent once a worker, and outlives any of them.
             sent = self._submit(lambda: function)
             tasks = [
-                self._submit(shard.encode_partition, partition, sent, self._folder, self.bits)
+                self._submit(shard.encode_partition, partition, sent, self.folder, self.bits)
                 for partition in partitions
             ]
-            contents, dicts, written = self._contents, [], set[File]()
-            for encoded in self._gather(tasks):
+            results, contents, written = self._gather(tasks), self._contents, set[File]()
+            dicts = [item for encoded in results for item in encoded.notes]
+            if remove:
+                contents = contents.without(as_integers("remove", remove(dicts)))
+            for encoded in results:
                 shift = 0 if encoded.has_ids else contents.next_id
-                dicts += encoded.notes
                 for entry in encoded.entries:
                     entry |= {end: entry[end] + shift for end in ("lowest_id", "highest_id")}
                     if entry["highest_id"] > MAX_ID:
                         raise ValueError("default ids would pass 2**63 - 1; give ids")
                     contents = contents.extended(self._open(entry, written))
-            self._commit(writer, contents, written, notes(dicts) if notes else self.notes)
+            new_notes = notes(dicts) if notes else self.notes
+            self._commit(writer, contents.compacted(), written, new_notes)
 
     def remove(self, ids: Any) -> int:
         """Removes those of the ids that are present, and returns how many were."""
@@ -150,13 +184,22 @@ class ShardedIndex(Searchable):
     def optimize(self) -> Self:
         """Does :meth:`HammingIndex.optimize` for each shard, on its worker."""
         with self._writing() as writer:
-            shards, written = self._shards(self._contents), set[File]()
-            tasks = [self._submit(shard.optimize_shard, own, **where) for own, where in shards]
-            entries = [entry for own in self._gather(tasks) for entry in own]
-            segments = tuple(self._open(entry, written) for entry in entries)
+            results, written = self._on_shards(self._contents, shard.optimize_shard), set[File]()
+            segments = tuple(self._open(entry, written) for own in results for entry in own)
             contents = dataclasses.replace(self._contents, segments=segments)
             self._commit(writer, contents, written, self.notes)
         return self
+
+    def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
+        """Saves the notes to the index's own folder, or a copy of it all to another.
+
+        The arguments are those of :meth:`HammingIndex.save`.
+        """
+        folder = storage.folder_of(path)
+        with self._changing, storage.writing(folder, self._seen, overwrite) as writer:
+            contents = writer.commit(storage.Saved(self._contents, self._encoder, self.notes))
+            if folder == self.folder and overwrite:  # its files may have been written anew
+                self._contents = contents
 
     def close(self) -> None:
         """Frees the workers' shards, and stops the local cluster if this index started one."""
@@ -174,21 +217,18 @@ class ShardedIndex(Searchable):
     ) -> Sequence[Any]:
         if not contents.segments:
             return search.on_cpu(contents, kind, asked, reach)
-        tasks = [
-            self._submit(shard.search_shard, own, kind, asked, reach, **where)
-            for own, where in self._shards(contents)
-        ]
-        parts = [[torch.tensor(array) for array in found] for found in self._gather(tasks)]
+        results = self._on_shards(contents, shard.search_shard, kind, asked, reach)
+        parts = [[torch.tensor(array) for array in found] for found in results]
         return search.merge(kind, parts, reach)
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[storage.Writer]:
+    def _writing(self, overwrite: bool = False) -> Iterator[storage.Writer]:
         self._check_open()
-        with self._changing, storage.writing(self._folder, self._seen) as writer:
+        with self._changing, storage.writing(self.folder, self._seen, overwrite) as writer:
             yield writer
 
-    def _open(self, entry: storage.Description, written: set[File]) -> Any:
-        segment = storage.open_segment(self._folder, self.bits, entry)
+    def _open(self, entry: storage.Description, written: set[File]) -> Segment:
+        segment = storage.open_segment(self.folder, self.bits, entry)
         written.update(segment.files.values())
         return segment
 
@@ -202,35 +242,68 @@ class ShardedIndex(Searchable):
         if self._client is None:
             raise RuntimeError("this ShardedIndex is closed; load it again")
 
-    def _shards(self, contents: Contents) -> list[tuple[Any, dict[str, Any]]]:
-        """Each open shard, and where its tasks should run. Dask opens a lost one again."""
-        self._check_open()
-        placement = self._placement
-        if placement is None or placement[0] is not contents:
+    def _workers(self) -> list[str]:
+        """The workers' addresses. Dask alone would wait for ever on an empty cluster."""
+        while not (workers := sorted(self._client.nthreads())):
             self._client.wait_for_workers(1, timeout=_WORKER_PATIENCE_SECONDS)
-            workers = sorted(self._client.nthreads())
-            parts, placed = (
-                shard.split(self._folder, contents, self._shard_count or len(workers)),
-                [],
-            )
-            for number, part in enumerate(parts):
-                where = {"workers": workers[number % len(workers)], "allow_other_workers": True}
-                placed.append((self._submit(shard.open_shard, part, **where), where))
-            placement = self._placement = contents, placed
-        return placement[1]
+        return workers
 
-    def _submit(self, function: Callable[..., Any], *arguments: Any, **where: Any) -> Any:
+    def _placed(self, contents: Contents) -> _Placement:
+        placement = self._placement
+        if placement is None or placement.contents is not contents:
+            workers = self._workers()
+            parts = shard.split(self.folder, contents, self._shard_count or len(workers))
+            homes = [workers[number % len(workers)] for number in range(len(parts))]
+            pairs = zip(parts, homes, strict=True)
+            shards = [self._submit(shard.open_shard, part, worker=home) for part, home in pairs]
+            placement = self._placement = _Placement(contents, shards, homes)
+        return placement
+
+    def _on_shards(
+        self, contents: Contents, function: Callable[..., Any], *arguments: object
+    ) -> list[Any]:
+        """``function(shard, *arguments)`` for each shard, on the worker that holds it.
+
+        Dask moves a lost worker's tasks to the others. But once it has had no worker, it keeps them
+        for the lost address, so then the shards are placed afresh.
+        """
+        self._check_open()
+        for _ in range(_ATTEMPTS):
+            placement = self._placed(contents)
+            pairs = zip(placement.shards, placement.workers, strict=True)
+            tasks = [self._submit(function, own, *arguments, worker=home) for own, home in pairs]
+            try:
+                return self._gather(tasks, placement.workers)
+            except _WorkersLostError:
+                self._placement = None
+        raise RuntimeError(f"the cluster lost its workers {_ATTEMPTS} times; see their logs")
+
+    def _submit(
+        self, function: Callable[..., Any], *arguments: object, worker: str | None = None
+    ) -> distributed.Future:
+        where = {"workers": worker, "allow_other_workers": True} if worker else {}
         return self._client.submit(function, *arguments, pure=False, **where)
 
-    def _gather(self, tasks: list[Any]) -> list[Any]:
-        """Every result, or an exception. Dask alone would wait for ever on an empty cluster."""
+    def _gather(self, tasks: list[distributed.Future], homes: Sequence[str] = ()) -> list[Any]:
+        """Every result, or an exception. ``homes`` are the workers that the tasks were sent to.
+
+        A finished task is fetched and released at once. Dask would run it again if its worker
+        were lost while the task is still held.
+        """
+        results, pending = {}, tasks
         try:
-            while not any(task.status == "error" for task in tasks):
+            while pending:
                 with contextlib.suppress(TimeoutError), self._client.as_current():
-                    distributed.wait(tasks, timeout=_POLL_SECONDS)
-                    break
-                self._client.wait_for_workers(1, timeout=_WORKER_PATIENCE_SECONDS)
-            return self._client.gather(tasks)
+                    distributed.wait(pending, timeout=_POLL_SECONDS)
+                done = [task for task in pending if task.done()]
+                for task, result in zip(done, self._client.gather(done), strict=True):
+                    results[task.key] = result
+                    task.release()
+                if pending := [task for task in pending if task.key not in results]:
+                    workers = self._workers()
+                    if homes and set(homes).isdisjoint(workers):
+                        raise _WorkersLostError
         except BaseException:
-            self._client.cancel(tasks)
+            self._client.cancel([task for task in pending if task.key not in results])
             raise
+        return [results[task.key] for task in tasks]

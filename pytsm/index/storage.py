@@ -1,12 +1,13 @@
 """The saved form: files that never change, under a manifest that is replaced in one step.
 
-docs/index.md describes the format.
+docs/index-format.md describes the format.
 """
 
 import contextlib
 import ctypes
 import dataclasses
 import fcntl
+import itertools
 import json
 import math
 import mmap
@@ -21,21 +22,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pytsm.files import replacing
-from pytsm.index.contents import Contents
+from pytsm.files import flush, replacing
+from pytsm.index.contents import Contents, can_follow
 from pytsm.index.records import MAX_ID
-from pytsm.index.segment import MAX_KEY_BITS, MAX_TABLES, File, Segment
+from pytsm.index.segment import MAX_KEY_BITS, MAX_TABLES, File, Segment, verify_file
 from pytsm.ops.hamming import MAX_BITS
 
-MANIFEST, FORMAT, VERSION = "pytsm-index.jsonl", "pytsm-index", 1
+MANIFEST, FORMAT, VERSION = "pytsm-index.jsonl", "pytsm-index", 2
+_LOCK = "pytsm-index.lock"
 _ARRAY_FILE = re.compile(r"[0-9a-f]{32}\.(codes|ids|times|groups|payload|live|starts|rows)\d?")
-_UNFINISHED_MANIFEST = re.compile(r"\.[0-9a-f]{12}\.jsonl")
-_MAP_BYTES = 1 << 16  # smaller files are read
+_MAP_BYTES = 1 << 16  # smaller files are read whole, and checked as they are
 
 Description = dict[str, Any]  # a segment's entry in the manifest
 # The revisions that a handle may overwrite in each folder that it has used: the one it last saw,
-# and the one that a save of its own may have put there before failing.
-Seen = dict[Path, tuple[str | None, ...]]
+# and those that saves of its own may have put there before failing.
+Seen = dict[Path, tuple[str, ...]]
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
@@ -48,6 +49,10 @@ class _LaterFormatError(ValueError):
     pass
 
 
+class OtherWriterError(RuntimeError):
+    """Another writer has saved to a folder since an index was loaded from it or saved to it."""
+
+
 class Saved(NamedTuple):
     contents: Contents
     encoder: str | None
@@ -56,6 +61,16 @@ class Saved(NamedTuple):
 
 def folder_of(path: str | os.PathLike[str]) -> Path:
     return Path(path).expanduser().resolve()
+
+
+def holds_index(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def other_files(folder: Path) -> list[str]:
+    """The names in a folder that are neither hidden nor an index's, finished or not."""
+    names = {path.name for path in folder.iterdir()} - {MANIFEST, _LOCK, "lost+found"}
+    return sorted(name for name in names if name[0] != "." and not _ARRAY_FILE.fullmatch(name))
 
 
 def _damaged(folder: Path, problem: str) -> ValueError:
@@ -80,8 +95,11 @@ def _open_array(folder: Path, file: File, dtype: str, shape: tuple[int, ...]) ->
     try:
         if (actual := os.fstat(descriptor).st_size) != size:
             raise ValueError(f"{file.name} has {actual} bytes, not {size}")
-        searched = ".codes" in file.name or ".starts" in file.name
-        data = _map(descriptor, size, searched) if size >= _MAP_BYTES else os.read(descriptor, size)
+        data: memoryview | bytes
+        if size >= _MAP_BYTES:
+            data = _map(descriptor, size, ".codes" in file.name or ".starts" in file.name)
+        else:
+            verify_file(file, data := os.read(descriptor, size))
     finally:
         os.close(descriptor)
     return np.frombuffer(data, dtype).reshape(shape)
@@ -161,7 +179,7 @@ def _open(folder: Path, manifest: dict[str, Any]) -> Saved:
     segments = tuple(open_segment(folder, bits, entry) for entry in manifest["segments"])
     least_next = max((segment.highest_id + 1 for segment in segments), default=0)
     contents = Contents(bits, segments, _number(manifest["next_id"], least_next, MAX_ID + 1))
-    if bits % 8 or any(segment.layout != contents.layout for segment in segments):
+    if bits % 8 or not all(itertools.starmap(can_follow, itertools.pairwise(segments))):
         raise ValueError("its segments do not fit together")
     if not isinstance(manifest["encoder"], str | None):
         raise ValueError("its encoder is not text")
@@ -195,11 +213,10 @@ def write_segment(folder: Path, segment: Segment, present: frozenset[File]) -> S
             files[name] = File(f"{uuid.uuid4().hex}.{name}", crc32)
             with (folder / files[name].name).open("xb") as stream:
                 stream.write(array.data)
-                stream.flush()
-                os.fsync(stream.fileno())
+            flush(folder / files[name].name)
     bits = 8 * segment.arrays["codes"].shape[1]
     mapped = open_segment(folder, bits, describe(dataclasses.replace(segment, files=files)))
-    return dataclasses.replace(mapped, id_order=segment.id_order)
+    return dataclasses.replace(mapped, id_order=segment.id_order, group_order=segment.group_order)
 
 
 def _listed(folder: Path) -> tuple[str | None, frozenset[File]]:
@@ -217,11 +234,11 @@ def _listed(folder: Path) -> tuple[str | None, frozenset[File]]:
 def _clear(folder: Path) -> None:
     """Deletes what earlier revisions and unfinished saves left. Open handles stay mapped."""
     revision, files = _listed(folder)
-    if revision is None and (folder / MANIFEST).exists():
+    if revision is None and holds_index(folder):
         return  # someone may yet repair that manifest
     listed = {file.name for file in files}
     for name in {entry.name for entry in os.scandir(folder)} - listed:
-        if _ARRAY_FILE.fullmatch(name) or _UNFINISHED_MANIFEST.fullmatch(name):
+        if _ARRAY_FILE.fullmatch(name):
             (folder / name).unlink(missing_ok=True)
 
 
@@ -229,8 +246,6 @@ class Writer(NamedTuple):
     """Holds a folder's lock. Nothing written counts until ``commit``."""
 
     folder: Path
-    descriptor: int
-    revision: str | None
     present: frozenset[File]
     seen: Seen
 
@@ -239,17 +254,16 @@ class Writer(NamedTuple):
         contents, revision = saved.contents, uuid.uuid4().hex
         manifest = {"bits": contents.bits, "next_id": contents.next_id, "revision": revision}
         manifest |= {"encoder": saved.encoder, "notes": saved.notes}
-        try:
-            json.dumps(saved.notes)
-        except TypeError as error:
-            raise TypeError(f"notes must hold only what JSON can: {error}") from None
         present = self.present | written
         segments = tuple(write_segment(self.folder, s, present) for s in contents.segments)
-        body = f"{json.dumps(manifest | {'segments': list(map(describe, segments))})}\n".encode()
+        manifest["segments"] = list(map(describe, segments))
+        try:
+            body = f"{json.dumps(manifest)}\n".encode()
+        except TypeError as error:
+            raise TypeError(f"notes must hold only what JSON can: {error}") from None
         head = json.dumps({"format": FORMAT, "version": VERSION, "crc32": zlib.crc32(body)})
-        os.fsync(self.descriptor)  # the new files' names must be on disk before the manifest
-        if self.folder in self.seen:
-            self.seen[self.folder] = self.revision, revision
+        flush(self.folder)  # the new files' names must be on disk before the manifest
+        self.seen[self.folder] = (*self.seen.get(self.folder, ()), revision)
         with replacing(self.folder / MANIFEST) as temporary:
             temporary.write_bytes(f"{head}\n".encode() + body)
         self.seen[self.folder] = (revision,)
@@ -257,20 +271,23 @@ class Writer(NamedTuple):
 
 
 @contextlib.contextmanager
-def writing(folder: Path, seen: Seen) -> Iterator[Writer]:
-    """Waits for other writers. Refuses if one has saved since the folder was last ``seen``."""
+def writing(folder: Path, seen: Seen, overwrite: bool = False) -> Iterator[Writer]:
+    """Waits for other writers. Without ``overwrite``, refuses to replace what was not ``seen``."""
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file; an index is saved as a folder")
     folder.mkdir(parents=True, exist_ok=True)
     with contextlib.ExitStack() as stack:
-        descriptor = os.open(folder, os.O_RDONLY)
-        stack.callback(os.close, descriptor)
-        lock = stack.enter_context((folder / "pytsm-index.lock").open("ab"))
+        lock = stack.enter_context((folder / _LOCK).open("ab"))
         fcntl.flock(lock, fcntl.LOCK_EX)
         stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a forked child shares the descriptor
         revision, files = _listed(folder)
-        if revision and revision not in seen.get(folder, (revision,)):
-            raise RuntimeError(
+        if holds_index(folder) and folder not in seen and not overwrite:
+            raise FileExistsError(
+                f"{folder} already holds other saved rows; open it to add to them, choose another "
+                "folder, or replace them with overwrite=True"
+            )
+        if revision and not overwrite and revision not in seen[folder]:
+            raise OtherWriterError(
                 f"another writer has saved to {folder} since this index was loaded or saved; "
                 "load it again and repeat the change, or save to another path"
             )
@@ -278,4 +295,4 @@ def writing(folder: Path, seen: Seen) -> Iterator[Writer]:
         stack.callback(_clear, folder)
         names = {entry.name for entry in os.scandir(folder)}
         present = frozenset(file for file in files if file.name in names)
-        yield Writer(folder, descriptor, revision, present, seen)
+        yield Writer(folder, present, seen)

@@ -5,30 +5,22 @@ Hits are ordered by distance, then by row, on every backend.
 
 import operator
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from pytsm.ops import backends, hamming_cuda
+from pytsm.ops.fused import in_plain_memory
+from pytsm.ops.hamming_filters import NO_FILTERS, Filters
 from pytsm.ops.ragged import can_read
 
 MAX_BITS = 32768
+MAX_HITS = 2**31  # queries times k in one call
+_SPARE_HITS = 1024  # k may always pass the number of codes by this much
+_MAX_PADDING = 2**24  # and by more, while all the queries together get no more padding than this
 _REFERENCE_CELLS = 1 << 24  # the largest piece of the distance matrix that the reference holds
-
-
-class Filters(NamedTuple):
-    """Which of N rows each of Q queries may return. ``times`` and ``groups`` need their partner."""
-
-    live: Tensor | None = None  # uint8 [ceil(N/8)]: bit i % 8 of byte i // 8 admits row i
-    times: Tensor | None = None  # int64 [N]
-    before: Tensor | None = None  # int64 [Q]: admits rows with times < before
-    groups: Tensor | None = None  # int64 [N]
-    exclude_group: Tensor | None = None  # int64 [Q]: admits rows with groups != exclude_group
-
-
-NO_FILTERS = Filters()
 
 
 def _unpack(packed: Tensor) -> Tensor:
@@ -93,6 +85,16 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return number
 
 
+def checked_k(k: int, queries: int, codes: int) -> int:
+    """``k`` as an int, unless the result would be too large, or huge and nearly all padding."""
+    k = whole_number("k", k, 1)
+    if k * max(queries, 1) > MAX_HITS:
+        raise ValueError(f"queries times k must be at most {MAX_HITS:,}; ask for fewer at once")
+    if k > _SPARE_HITS and k - codes > _SPARE_HITS and (k - codes) * queries > _MAX_PADDING:
+        raise ValueError(f"k is {k:,}, but there are only {codes:,} codes; give a smaller k")
+    return k
+
+
 def _check(queries: Tensor, codes: Tensor, filters: Filters) -> None:
     for name, tensor in (("queries", queries), ("codes", codes)):
         if not isinstance(tensor, Tensor) or tensor.dtype != torch.uint8 or tensor.ndim != 2:
@@ -123,7 +125,8 @@ def _run(kind: str, queries: Tensor, codes: Tensor, reach: int, *parts: Tensor |
     backend = backends.choose(codes.device.type)
     queries, codes = queries.contiguous(), codes.contiguous()
     filters = Filters(*(part if part is None else part.contiguous() for part in parts))
-    if backend == "reference" or not len(queries) or not len(codes):
+    readable = in_plain_memory([queries, codes, *filters])
+    if backend == "reference" or not readable or not len(queries) or not len(codes):
         reference = topk_reference if kind == "topk" else within_reference
         return reference(queries, codes, reach, filters)
     if backend == "cuda":
@@ -182,7 +185,7 @@ def hamming_topk(
     Returns int32 distances and int64 rows, both [Q,k], padded with bits + 1 and -1.
     """
     _check(queries, codes, filters)
-    return _call("topk", queries, codes, whole_number("k", k, 1), *filters)
+    return _call("topk", queries, codes, checked_k(k, queries.shape[0], codes.shape[0]), *filters)
 
 
 def hamming_within(

@@ -1,15 +1,12 @@
 """Calls the CUDA Hamming kernels, whose method csrc/cuda/hamming.h describes."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
+from pytsm.ops.hamming_filters import Filters
 from pytsm.ops.launch_cuda import launch
-
-if TYPE_CHECKING:
-    from pytsm.ops.hamming import Filters
 
 _LEAST_TILE_SHIFT = 3  # a thread scans 8 rows
 _MOST_TILES_SHIFT = 18  # one block chooses among a query's tiles
@@ -24,7 +21,7 @@ class _Search:
     """Some queries whose hits have been counted. ``k = 0`` asks for all within ``radius``."""
 
     def __init__(
-        self, queries: Tensor, codes: Tensor, k: int, radius: int, filters: "Filters", shift: int
+        self, queries: Tensor, codes: Tensor, k: int, radius: int, filters: Filters, shift: int
     ) -> None:
         (rows, width), count = codes.shape, len(queries)
         tiles = ((rows - 1) >> shift) + 1
@@ -52,7 +49,7 @@ class _Search:
 
 
 def _searches(
-    queries: Tensor, codes: Tensor, k: int, radius: int, filters: "Filters"
+    queries: Tensor, codes: Tensor, k: int, radius: int, filters: Filters
 ) -> Iterator[tuple[int, _Search]]:
     """Each turn's number of queries and its search."""
     # Tiles of sqrt(N/k) rows balance choosing among the tiles against reading k of them again.
@@ -77,7 +74,7 @@ def _joined(parts: list[tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
     return parts[0] if len(parts) == 1 else tuple(map(torch.cat, zip(*parts, strict=True)))
 
 
-def topk(queries: Tensor, codes: Tensor, k: int, filters: "Filters") -> tuple[Tensor, Tensor]:
+def topk(queries: Tensor, codes: Tensor, k: int, filters: Filters) -> tuple[Tensor, Tensor]:
     """What ``hamming.topk_reference`` returns, without waiting for the GPU."""
     searches = _searches(queries, codes, k, 8 * codes.shape[1], filters)
     distances, rows = _joined([search.emit(count, k) for count, search in searches])
@@ -85,7 +82,7 @@ def topk(queries: Tensor, codes: Tensor, k: int, filters: "Filters") -> tuple[Te
 
 
 def within(
-    queries: Tensor, codes: Tensor, radius: int, filters: "Filters"
+    queries: Tensor, codes: Tensor, radius: int, filters: Filters
 ) -> tuple[Tensor, Tensor, Tensor]:
     """What ``hamming.within_reference`` returns. Waits to learn the size of the result."""
     parts: list[tuple[Tensor, ...]] = []

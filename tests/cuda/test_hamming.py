@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytsm import HammingIndex
+from pytsm.index import contents
 from pytsm.ops import hamming_cuda
 from pytsm.ops.hamming import NO_FILTERS, Filters, hamming_topk, topk_reference, within_reference
 from tests.cuda.emulation import emulate, launches
@@ -45,6 +46,23 @@ def test_the_index_reaches_the_kernels():
     with emulate():
         index_of(random_codes(9, 8), "cpu").search(random_codes(1, 8), 1)
         assert any("hamming_scan" in made.kernel for made in launches())
+
+
+def test_an_index_of_many_adds_takes_the_launches_of_one(monkeypatch):
+    monkeypatch.setattr(contents, "JOIN_BYTES", 0)  # so each add stays a segment, as large ones do
+    codes, query = random_codes(1030, 8), random_codes(1, 8)
+    one, many = index_of(codes, "cpu"), HammingIndex(64)
+    for part in codes.split(103):
+        many.add(part, times=0)
+    found, kernels = [], []
+    for index in one, many:
+        index.remove([5, 500])
+        with emulate():
+            found.append(index.search(query, 20))
+            kernels.append([made.kernel for made in launches()])
+    assert len(many._contents.segments) == 10
+    assert kernels[0] == kernels[1]
+    torch.testing.assert_close(*found)
 
 
 def test_equal_codes_come_in_order(device):

@@ -1,6 +1,8 @@
 import copy
 import datetime
+import os
 import pickle
+import signal
 import threading
 
 import numpy as np
@@ -12,7 +14,9 @@ from hypothesis import strategies as st
 
 import pytsm
 from pytsm import HammingIndex
-from pytsm.index import contents, search
+from pytsm.index import Batch, contents
+from pytsm.index.device import DeviceCopy
+from pytsm.index.segment import Segment
 from pytsm.ops import backends
 from tests.hamming_cases import assert_finds, clustered, filters_for, history, rows_of, uniform
 
@@ -60,6 +64,7 @@ def test_any_sequence_of_changes(
     if not own_ids:
         source["ids"] = np.arange(8000)
     index, held, added = HammingIndex(32), np.arange(0), 0
+    on_device = DeviceCopy(torch.device("cpu"))
     for step in ["add", *steps]:
         if step == "add":
             rows = np.arange(added, added := added + rng.choice([0, 1, 9, 600]))
@@ -73,7 +78,10 @@ def test_any_sequence_of_changes(
             index.optimize()
         else:
             index.save(folder := tmp_path_factory.mktemp("index"))
-            index = HammingIndex.load(folder)
+            index, on_device = HammingIndex.load(folder), DeviceCopy(torch.device("cpu"))
+        found = on_device.search(index._contents, "topk", {"queries": source["codes"][:2]}, 30)
+        ids = index._contents.gather("ids", found[1].numpy())
+        assert np.array_equal(ids, index.search(source["codes"][:2], 30)[1])
     columns, queries = rows_of(source, held), source["codes"][:3]
     assert len(index) == len(held)
     with pytsm.backend(backend):
@@ -83,6 +91,12 @@ def test_any_sequence_of_changes(
         stored = np.concatenate([getattr(batch, name) for batch in index.batches()])
         assert np.array_equal(stored, columns[name])
         assert np.array_equal(getattr(index.get(columns["ids"][::-1]), name), columns[name][::-1])
+    chosen = columns["ids"][columns["groups"] == 2]
+    assert np.array_equal(index.ids_where(lambda rows: rows.groups == 2), chosen)
+    found = index.rows_through(np.array([9, 2]), np.array([0, -5]), np.array([0, 7]))
+    times = columns["times"][columns["groups"] == 2]
+    assert set(chosen[(times >= -5) & (times <= 7)]) <= set(found.ids) <= set(chosen[times >= -5])
+    assert not (times > 7).any() or times[times > 7].min() in found.times
 
 
 @pytest.mark.parametrize("threads", [1, 3])
@@ -128,7 +142,7 @@ def test_a_copy_on_a_device_follows_changes(device):
     columns = history(3000)
     index = index_of(**rows_of(columns, slice(2500))).to(device)
     if device == "cpu":  # takes the path of a GPU
-        index._copy, index._device = search.DeviceCopy(index.device), index.device
+        index._copy, index._device = DeviceCopy(index.device), index.device
     queries = columns["codes"][:4]
     assert_finds(index, rows_of(columns, slice(2500)), queries)
     index.add(**rows_of(columns, slice(2500, None)))
@@ -137,7 +151,6 @@ def test_a_copy_on_a_device_follows_changes(device):
     assert_finds(index, columns, queries, **filters_for(columns, 4))
     assert index.search(torch.tensor(queries, device=device), 2)[1].device.type == device
     assert_finds(index.optimize(), columns, queries)
-    assert len(index._copy._sent) == 1
     assert_finds(index.to("cpu"), columns, queries)
 
 
@@ -240,6 +253,8 @@ TWO = uniform(2)
         (lambda i: i.search(TWO[0], 1), "queries must have shape"),
         (lambda i: i.search(TWO, 0), "k must be at least 1"),
         (lambda i: i.search(TWO, 2**40), "queries times k"),
+        (lambda i: i.search(TWO, 10**9), "only 2 codes"),
+        (lambda i: i.update([Batch(TWO, times=0), Batch(TWO)], remove=[0]), "holds times, but"),
         (lambda i: i.search(TWO, 1, exclude_group=0), "needs groups"),
         (lambda i: i.search(TWO, 1, before=[1, 2, 3]), r"before must have shape \[2\]"),
         (lambda i: i.search(TWO, 1, allow=[True, False]), "allow must be 64-bit integers"),
@@ -287,3 +302,27 @@ def test_searches_see_whole_adds_while_other_threads_write(tmp_path):
         assert len(ids) % 10 == 0
         assert np.array_equal(ids, np.arange(len(ids)))
     assert len(index) == 2000
+
+
+def test_a_child_forked_during_optimize_can_add(monkeypatch):
+    index, begun, forked = index_of(uniform(100)), threading.Event(), threading.Event()
+    monkeypatch.setattr(Segment, "with_tables", lambda s: (begun.set(), forked.wait(), s)[-1])
+    (optimizing := threading.Thread(target=index.optimize)).start()
+    begun.wait()
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(60)
+        index.add(TWO)
+        os._exit(len(index))
+    forked.set()
+    optimizing.join()
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 102
+
+
+@pytest.mark.parametrize(("method", "reach"), [("search", 1), ("range_search", 0)])
+def test_ctrl_c_stops_a_search_that_would_take_many_minutes(method, reach):
+    index, queries = index_of(uniform(1_000_000, 64)), uniform(1_000_000, 64, seed=1)
+    threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        getattr(index, method)(queries, reach)
+    assert index.search(index.get([7]).codes, 1)[1].item() == 7

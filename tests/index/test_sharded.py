@@ -62,7 +62,7 @@ def test_any_number_of_shards_gives_one_result(saved, client, shards, optimized)
         columns = rows_of(COLUMNS, np.r_[:1000, 2700:5000])
         if optimized:
             index.optimize()
-        assert 1 <= len(index._shards(index._contents)) <= shards
+        assert 1 <= len(index._placed(index._contents).shards) <= shards
         assert_finds(index, columns, QUERIES)
         assert_finds(index, columns, QUERIES, k=4000, **FILTERS)
     assert_finds(HammingIndex.load(saved), columns, QUERIES)
@@ -105,7 +105,7 @@ def test_only_the_three_farthest_are_allowed(tmp_path, client):
     index.add(codes)
     index.save(tmp_path)
     with ShardedIndex.load(tmp_path, client, shards=7) as index:
-        assert len(index._placement[1]) == 7
+        assert len(index._placement.shards) == 7
         found = index.search(np.zeros((1, 8), np.uint8), 3, allow=farthest)[1]
     assert found.tolist() == [farthest.tolist()]
 
@@ -132,6 +132,15 @@ def test_a_failed_partition_adds_nothing(saved, client, function, error, message
 def test_an_empty_history(tmp_path, client):
     index = ShardedIndex.build(tmp_path, [], Batch, 64, client=client)
     assert index.search(QUERIES[:1], 2)[1].tolist() == [[-1, -1]]
+
+
+def test_a_build_or_a_copy_replaces_an_index_only_if_asked(saved, client):
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        build(saved, client)
+    index = ShardedIndex.build(saved, [], Batch, 64, client=client, overwrite=True)
+    for _ in range(2):
+        index.save(saved / "copy")
+    assert len(HammingIndex.load(saved)) == len(HammingIndex.load(saved / "copy")) == 0
 
 
 def test_another_writers_save_is_not_undone(saved, client):
@@ -166,3 +175,22 @@ def test_a_cluster_without_workers_is_an_error(saved, monkeypatch):
         cluster.sync(cluster._correct_state)
         with pytest.raises(TimeoutError, match="workers"):
             index.search(QUERIES, 3)
+
+
+def test_a_lone_worker_that_is_replaced_answers_and_builds_nothing_again(tmp_path):
+    def encode(columns):
+        with (tmp_path / "calls").open("a") as calls:
+            calls.write("x")
+        return Batch(**columns)
+
+    partitions, folder = [rows_of(COLUMNS, part) for part in PARTITIONS], tmp_path / "index"
+    options = {"n_workers": 1, "processes": False, "protocol": "tcp://", **sharded._LOCAL_OPTIONS}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        index = ShardedIndex.build(folder, partitions, encode, 64, client=client)
+        files = set(folder.iterdir())
+        for count in 0, 1:
+            cluster.scale(count)
+            cluster.sync(cluster._correct_state)
+        assert_finds(index, COLUMNS, QUERIES)
+    assert (tmp_path / "calls").read_text() == "xxxx"
+    assert set(folder.iterdir()) == files

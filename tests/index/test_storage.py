@@ -86,6 +86,52 @@ def test_a_change_rewrites_nothing_that_is_stored(folder):
     assert sum(after[name].st_size for name in after.keys() - before) == 8 + 8 + 8 + 3 + 38
 
 
+def test_small_saves_are_joined_as_they_pile_up(tmp_path):
+    codes, written = uniform(640), {}
+    HammingIndex(64).save(tmp_path)
+    for part in np.split(codes, 64):
+        index = HammingIndex.load(tmp_path)
+        index.add(part)
+        index.save(tmp_path)
+        written |= array_files(tmp_path)
+        assert len(array_files(tmp_path)) <= 6
+    assert sum(stat.st_size for stat in written.values()) <= 7 * codes.nbytes
+    assert_finds(HammingIndex.load(tmp_path), {"codes": codes}, codes[::100])
+
+
+def test_a_damaged_index_is_replaced_only_if_asked(folder):
+    (folder / storage.MANIFEST).write_text("{")
+    with pytest.raises(FileExistsError):
+        HammingIndex(8).save(folder)
+    assert len(array_files(folder)) > 10
+
+
+def test_a_share_without_chmod_or_fsync_takes_a_save(folder, monkeypatch):
+    def failing(code):
+        def call(*arguments, **options):
+            raise OSError(code, os.strerror(code))
+
+        return call
+
+    monkeypatch.setattr(os, "chmod", failing(errno.EPERM))
+    monkeypatch.setattr(os, "fsync", failing(errno.EINVAL))
+    add_one(HammingIndex.load(folder)).save(folder)
+    assert len(HammingIndex.load(folder)) == 1491
+
+
+def test_a_wider_payload_pads_the_earlier_rows(folder):
+    index = HammingIndex.load(folder)
+    old = index.get(COLUMNS["ids"][10:]).payload
+    index.add(uniform(1), [0], 0, 0, np.full((1, 5), 9, np.uint8))
+    with pytest.raises(ValueError, match="same columns"):
+        add_one(index, 1)
+    index.save(folder)
+    wanted = np.vstack([np.pad(old, ((0, 0), (0, 2))), [9] * 5])
+    for each in HammingIndex.load(folder), index.optimize():
+        assert np.array_equal(each.get([*COLUMNS["ids"][10:], 0]).payload, wanted)
+        assert np.array_equal(np.vstack([rows.payload for rows in each.batches()]), wanted)
+
+
 def test_codes_alone_take_their_own_size(tmp_path):
     index = HammingIndex(64)
     index.add(uniform(1000))
@@ -94,13 +140,16 @@ def test_codes_alone_take_their_own_size(tmp_path):
     assert [stat.st_size for stat in array_files(tmp_path).values()] == [8080]
 
 
-def test_a_new_index_replaces_the_old_under_open_handles(tmp_path):
+def test_a_new_index_replaces_the_old_only_if_asked(tmp_path):
     (tmp_path / "mine.codes").write_text("kept")
     codes, old = uniform(20_000), HammingIndex(64)
     old.add(codes)
     old.save(tmp_path)
     opened = HammingIndex.load(tmp_path)
-    HammingIndex(8).save(tmp_path)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        HammingIndex(8).save(tmp_path)
+    assert len(HammingIndex.load(tmp_path)) == 20_000
+    HammingIndex(8).save(tmp_path, overwrite=True)
     assert_finds(opened, {"codes": codes}, codes[-2:])
     assert (len(HammingIndex.load(tmp_path)), list(array_files(tmp_path))) == (0, ["mine.codes"])
 
@@ -114,6 +163,8 @@ def test_a_second_writer_is_refused(folder, tmp_path):
     assert HammingIndex.load(folder).get([0]).ids.tolist() == [0]
     second.save(tmp_path / "other")
     add_one(first, 2).save(folder)
+    second.save(folder, overwrite=True)
+    assert HammingIndex.load(folder).get([3]).ids.tolist() == [3]
 
 
 def test_racing_writers_lose_nothing_and_readers_never_fail(folder):
@@ -208,16 +259,18 @@ def test_mapped_files_hold_no_descriptors_and_are_unmapped(tmp_path):
         index.add(uniform(10_000))
         index.save(tmp_path)
     assert len(list(Path("/proc/self/fd").iterdir())) <= descriptors
-    assert Path("/proc/self/maps").read_text().count(str(tmp_path)) == 10
+    assert Path("/proc/self/maps").read_text().count(str(tmp_path)) == len(array_files(tmp_path))
     del index
     assert str(tmp_path) not in Path("/proc/self/maps").read_text()
 
 
-def test_a_missing_or_resized_file_is_refused(folder):
+def test_a_missing_resized_or_zeroed_small_file_is_refused(folder):
     for name in array_files(folder):
         data = (folder / name).read_bytes()
-        for damage in (Path.unlink, lambda path, data=data: path.write_bytes(data[:-1])):
-            damage(folder / name)
+        for damaged in (None, data[:-1], bytes(len(data))):
+            (folder / name).unlink(missing_ok=True)
+            if damaged:
+                (folder / name).write_bytes(damaged)
             with pytest.raises(ValueError, match=f"damaged.*{name}"):
                 HammingIndex.load(folder)
         (folder / name).write_bytes(data)
@@ -244,7 +297,7 @@ def write_manifest(folder, manifest, version=1):
 
 
 def test_a_later_format_is_neither_read_nor_replaced(folder):
-    write_manifest(folder, {}, version=2)
+    write_manifest(folder, {}, version=storage.VERSION + 1)
     for call in (HammingIndex.load, HammingIndex(8).save):
         with pytest.raises(ValueError, match="upgrade pytsm"):
             call(folder)
@@ -275,7 +328,10 @@ def use_every_way(index, backend):
     share=st.sampled_from([0.001, 0.1, 1]),
     fill=st.sampled_from([None, 0, 255]),
 )
-def test_damaged_arrays_are_searched_safely(original, folder, instruction_set, seed, share, fill):
+def test_damaged_arrays_are_searched_safely(
+    original, folder, monkeypatch, instruction_set, seed, share, fill
+):
+    monkeypatch.setattr(storage, "_MAP_BYTES", 0)  # as large files are, which load does not check
     rng, changed = np.random.default_rng(seed), False
     for name in sorted(array_files(original), key=lambda name: name.split(".")[::-1]):
         data = np.fromfile(original / name, np.uint8)
@@ -319,7 +375,8 @@ def test_a_wrong_manifest_with_a_right_checksum(original, folder, place, value):
         assert "damaged" in str(error)
 
 
-def test_damage_is_not_passed_off_as_sound(folder, tmp_path):
+def test_damage_is_not_passed_off_as_sound(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "_MAP_BYTES", 0)
     for name in array_files(folder):
         if name.endswith(".times"):
             (folder / name).write_bytes((folder / name).read_bytes()[::-1])

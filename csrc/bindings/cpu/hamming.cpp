@@ -4,10 +4,13 @@
 #include <algorithm>
 
 #include "bindings/buffers.h"
+#include "bindings/interruptible.h"
 #include "bindings/registry.h"
 
 namespace pytsm::hamming {
 namespace {
+
+constexpr int64_t kLongTableRows = 1 << 22;  // take about a tenth of a second to sort
 
 void require(bool holds, const char* problem) {
   if (!holds) throw py::value_error(problem);
@@ -87,7 +90,8 @@ Search read_search(const py::tuple& segments, const py::dict& named, int64_t que
                 k,
                 radius,
                 std::max(threads, 1),
-                force_tables};
+                force_tables,
+                nullptr};
   int64_t first_row = 0;
   for (const py::handle segment : segments) {
     search.segments.push_back(read_segment(segment.cast<py::dict>(), search, first_row));
@@ -98,26 +102,26 @@ Search read_search(const py::tuple& segments, const py::dict& named, int64_t que
 
 py::tuple topk(const py::tuple& segments, const py::dict& named, int64_t query_count, int width,
                int64_t k, int threads, bool force_tables) {
-  const Search search =
+  Search search =
       read_search(segments, named, query_count, width, k, 8 * width, threads, force_tables);
   py::array_t<int32_t> distances({query_count, k});
   py::array_t<int64_t> rows({query_count, k});
-  {
-    const py::gil_scoped_release released;
+  run_interruptibly(may_be_long(search), [&](const StopFlag& stop) {
+    search.stop = &stop;
     find_padded(search, distances.mutable_data(), rows.mutable_data());
-  }
+  });
   return py::make_tuple(distances, rows);
 }
 
 py::tuple within(const py::tuple& segments, const py::dict& named, int64_t query_count, int width,
                  int radius, int threads, bool force_tables) {
-  const Search search = read_search(segments, named, query_count, width, int64_t{1} << kRowBits,
-                                    radius, threads, force_tables);
+  Search search = read_search(segments, named, query_count, width, int64_t{1} << kRowBits, radius,
+                              threads, force_tables);
   std::vector<std::vector<Hit>> found;
-  {
-    const py::gil_scoped_release released;
+  run_interruptibly(may_be_long(search), [&](const StopFlag& stop) {
+    search.stop = &stop;
     found = find_ragged(search);
-  }
+  });
   py::array_t<int64_t> offsets(query_count + 1);
   int64_t* offset = offsets.mutable_data();
   offset[0] = 0;
@@ -140,9 +144,10 @@ void fill_table(const py::dict& segment, const py::dict& table, int width, int t
   check_sizes(count, width);
   const auto* codes = Buffers(segment).required<const uint8_t>("codes", count * width);
   const TableArrays<uint32_t, uint8_t> arrays(table, count, width);
-  const py::gil_scoped_release released;
-  build_table(codes, count, width, arrays.key, arrays.starts, arrays.rows, arrays.codes,
-              std::max(threads, 1));
+  run_interruptibly(count > kLongTableRows, [&](const StopFlag& stop) {
+    build_table(codes, count, width, arrays.key, arrays.starts, arrays.rows, arrays.codes,
+                std::max(threads, 1), stop);
+  });
 }
 
 void fill_earlier(const py::dict& named, int threads) {

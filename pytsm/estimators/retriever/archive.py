@@ -62,9 +62,9 @@ class Archive:
         while waiting:
             self.index.add(**waiting.popleft()._asdict(), encoder=self.index.encoder)
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
+    def save(self, folder: str | os.PathLike[str], overwrite: bool) -> None:
         self.index.notes = self.catalog.notes()
-        self.index.save(folder)
+        self.index.save(folder, overwrite)
 
     def state(self) -> dict[str, Any]:
         """The whole history, for a model file."""

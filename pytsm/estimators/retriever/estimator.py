@@ -133,10 +133,10 @@ class Retriever(Coder):
         """Writes the model and, unless told not to, its history to one file for ``pytsm.load``."""
         Coder.save(self if history else copy.copy(self).clear(), path)
 
-    def save_history(self, folder: str | os.PathLike[str]) -> None:
+    def save_history(self, folder: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Saves the history as an index's folder. Saving there again writes only the new rows."""
         self._check_fitted()
-        self._archive.save(folder)
+        self._archive.save(folder, overwrite)
 
     def open_history(self, folder: str | os.PathLike[str], cluster: Any = None) -> Self:
         """Takes the history in a folder in place of the present one, without reading its rows.

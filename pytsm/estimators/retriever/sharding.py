@@ -3,12 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from pytsm.estimators.retriever.archive import Archive
 from pytsm.estimators.retriever.catalog import Catalog
-from pytsm.index import Batch, HammingIndex
+from pytsm.index import Batch
 
 Entries = Callable[[Any, Catalog], Iterable[Batch]]
 
@@ -27,7 +26,6 @@ class ShardedArchive(Archive):
         from pytsm.index.sharded import ShardedIndex  # Dask is optional
 
         super().__init__(ShardedIndex.load(folder, None if cluster is True else cluster), encoder)
-        self._folder = Path(folder).expanduser().resolve()
 
     def add(self, batches: Iterable[Batch], draft: Catalog) -> None:
         ready = list(batches)
@@ -57,7 +55,3 @@ class ShardedArchive(Archive):
         self.index.extend(tasks, function, notes=notes)
         self.catalog.merge(draft)
         self.catalog.merge(Catalog(self.index.notes))
-
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        if Path(folder).expanduser().resolve() != self._folder:
-            HammingIndex.load(self._folder).save(folder)
