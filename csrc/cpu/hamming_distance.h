@@ -6,8 +6,8 @@
 #include <cstdint>
 #include <cstring>
 
-#ifdef __AVX2__
-#include <immintrin.h>
+#ifdef __aarch64__
+#include <arm_neon.h>
 #endif
 
 #include "cpu/simd.h"
@@ -17,6 +17,11 @@ namespace pytsm::hamming {
 static_assert(std::endian::native == std::endian::little);
 
 inline constexpr int kWordLanes = simd::kLanes / 2, kCacheLine = 64;
+#ifdef __AVX512VPOPCNTDQ__
+inline constexpr bool kHasWordPopcount = true;  // of each word in a vector
+#else
+inline constexpr bool kHasWordPopcount = false;
+#endif
 using Words = uint64_t __attribute__((vector_size(8 * kWordLanes)));
 using Longs = int64_t __attribute__((vector_size(8 * kWordLanes)));
 
@@ -97,7 +102,7 @@ class Distance {
   template <int kRows>
   [[gnu::always_inline]] uint64_t nearer(const uint8_t* codes, int limit) const {
     uint64_t mask = 0;
-#ifdef __AVX512F__
+#ifdef __AVX512VPOPCNTDQ__
     constexpr int kStep = kWidth == 4 ? 16 : 8;
     __m512i distances[kRows / kStep];
     for (int i = 0; i < kRows / kStep; ++i) distances[i] = several(codes + i * kStep * width());
@@ -111,6 +116,15 @@ class Distance {
     if (!below(__m512i(least))) return 0;
     for (int i = 0; i < kRows / kStep; ++i) mask |= below(distances[i]) << i * kStep;
 #else
+#ifdef __aarch64__
+    if constexpr (kWidth) {
+      // A distance of 256 wraps to 0, which only leaves the answer to the exact code below.
+      uint8x16_t least = vdupq_n_u8(255);
+      for (int first = 0; first < kRows; first += 16)
+        least = vminq_u8(least, folded<kWidth>(codes + first * kWidth));
+      if (vminvq_u8(least) >= limit) return 0;
+    }
+#endif
     constexpr int kStep = 8;
     for (int first = 0; first < kRows; first += kStep) {
       int margins[kStep], signs = 0;
@@ -140,7 +154,7 @@ class Distance {
     return kWidth ? reinterpret_cast<const uint8_t*>(words_) : query_;
   }
 
-#ifdef __AVX512F__
+#ifdef __AVX512VPOPCNTDQ__
   // The distances of the next eight codes, or sixteen of four bytes, one a lane.
   [[gnu::always_inline]] __m512i several(const uint8_t* codes) const {
     if constexpr (kWidth == 4) {
@@ -171,6 +185,21 @@ class Distance {
         counts += _mm512_popcnt_epi64(load<__m512i>(codes + at) ^ load<__m512i>(query_ + at));
       }
       return counts;
+    }
+  }
+#elif defined(__aarch64__)
+  // Adds neighbouring bytes until the bit counts of kVectors vectors fit in one. kWidth vectors
+  // give the distances of sixteen codes. kAt is an offset in bytes.
+  template <int kVectors, int kAt = 0>
+  [[gnu::always_inline]] uint8x16_t folded(const uint8_t* codes) const {
+    if constexpr (kVectors > 1) {
+      return vpaddq_u8(folded<kVectors / 2, kAt>(codes),
+                       folded<kVectors / 2, kAt + kVectors / 2 * 16>(codes));
+    } else {
+      const auto word = [&](int lane) { return words_[(kAt / 8 + lane) % std::size(words_)]; };
+      Words query = {word(0), word(1)};
+      if (kWidth == 4) query |= query << 32;
+      return vcntq_u8(vld1q_u8(codes + kAt) ^ uint8x16_t(query));
     }
   }
 #endif

@@ -42,7 +42,7 @@ inline constexpr double kSlicedQuery = kWordLanes == 8 ? 0.012 : 0.12 / kWordLan
 
 inline double direct(int width, int64_t queries) {
   const bool packed = width >= 4 && std::has_single_bit(unsigned(width));
-  return queries * (kWordLanes < 8 ? 0.1 + 0.5 / width : packed ? 0.03 : 0.03 + 2.5 / width);
+  return queries * (!kHasWordPopcount ? 0.1 + 0.5 / width : packed ? 0.03 : 0.03 + 2.5 / width);
 }
 
 inline double sliced(int width, int64_t queries) {
