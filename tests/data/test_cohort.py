@@ -1,6 +1,6 @@
 import numpy as np
 
-from pytsm.data.datasets import simulate_visits
+from pytsm.datasets import simulate_visits
 
 
 def test_the_outcome_follows_the_triggers_age_and_a_seed_repeats():

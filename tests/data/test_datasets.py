@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 from sklearn.metrics import roc_auc_score
 
 import pytsm
-from pytsm.data.datasets import read_physionet2012, simulate_icu
+from pytsm.datasets import read_physionet2012, simulate_icu
 
 STAYS = {
     20: "00:00,HR,70\n00:00,RecordID,20\n00:00,Age,61\n00:00,Height,-1\n00:00,ICUType,3\n"

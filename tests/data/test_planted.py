@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from pytsm.data.datasets.planted import simulate_groups
+from pytsm.datasets.planted import simulate_groups
 
 
 def test_the_episodes_table_says_what_was_planted():

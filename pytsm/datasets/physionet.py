@@ -15,7 +15,7 @@ import pyarrow.csv
 
 from pytsm.data import names
 from pytsm.data.assembly import Assembly
-from pytsm.data.labels import find_ids
+from pytsm.data.ids import find_ids
 from pytsm.data.panel import Panel
 
 VARIABLES = (
@@ -119,7 +119,7 @@ def _parse(stays: dict[str, bytes]) -> Panel:
     assembly = Assembly()
     assembly.add_cells(series, hours, columns * measured, np.where(measured, values, np.nan))
     times, cells, lengths = assembly.finish(len(ids), np.arange(len(VARIABLES)), hours.dtype)
-    return Panel._of_series(
+    return Panel.of_series(
         times, cells, ids, lengths, variables=VARIABLES, _static=static, static_names=STATIC
     )
 
