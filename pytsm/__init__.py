@@ -28,7 +28,7 @@ _NAMES = {
 _MODULES = {
     "nn": "nn",
     "ops": "ops",
-    "datasets": "data.datasets",
+    "datasets": "datasets",
     "metrics": "metrics",
     "missingness": "missingness",
     "plot": "plot",

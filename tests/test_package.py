@@ -26,6 +26,7 @@ LAYERS = [
     "missingness",
     "metrics",
     "index",
+    "datasets",
     "data",
     "nn",
     "ops",

@@ -5,7 +5,7 @@ from sklearn.metrics import adjusted_rand_score, roc_auc_score
 from sklearn.model_selection import cross_val_score
 
 import pytsm
-from pytsm.data.datasets.planted import simulate_groups
+from pytsm.datasets.planted import simulate_groups
 from tests.estimator_contract import EstimatorContract, small_cohort
 
 

@@ -4,7 +4,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import pytsm
-from pytsm.data.datasets import simulate_visits
+from pytsm.datasets import simulate_visits
 from tests.estimator_contract import EstimatorContract, small_cohort
 
 WEIGHTS = ["local", "global", "fused"]
