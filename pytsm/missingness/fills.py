@@ -5,12 +5,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
-from pytsm.missingness.grid import Grid
+from pytsm.missingness.table import TableView
 
 Method = Literal["mean", "median", "last", "linear"]
 
 
-class Neighbours(NamedTuple):
+class NearestValues(NamedTuple):
     """For each cell, its series' nearest rows that observe its column, itself included."""
 
     before: np.ndarray  # int [rows, columns]; where one side has none, the other side's
@@ -18,7 +18,7 @@ class Neighbours(NamedTuple):
     share: np.ndarray  # how far in time the cell lies from `before` to `after`; NaN without either
 
     @classmethod
-    def of(cls, seen: np.ndarray, series: np.ndarray, times: np.ndarray) -> "Neighbours":
+    def of(cls, seen: np.ndarray, series: np.ndarray, times: np.ndarray) -> "NearestValues":
         rows = np.arange(len(seen))[:, None]
         before = np.maximum.accumulate(np.where(seen, rows, -1))
         after = np.minimum.accumulate(np.where(seen, rows, len(seen))[::-1])[::-1]
@@ -47,25 +47,26 @@ def fill(X: Any, method: Method = "mean") -> Any:
     """
     if method not in ("mean", "median", "last", "linear"):
         raise ValueError(f"method must be 'mean', 'median', 'last' or 'linear', not {method!r}")
-    grid = Grid(X)
-    places = np.flatnonzero((grid.kinds != "other") & ~grid.missing.all(0))
-    numeric = np.isin(places, grid.numeric)
-    values = np.empty((len(grid.frame), len(places)))
-    values[:, numeric] = grid.numbers(places[numeric])
+    view = TableView(X)
+    places = np.flatnonzero((view.kinds != "other") & ~view.missing.all(0))
+    numeric = np.isin(places, view.numeric)
+    values = np.empty((len(view.frame), len(places)))
+    values[:, numeric] = view.numbers(places[numeric])
     usual = np.empty(len(places))
     usual[numeric] = (np.nanmedian if method == "median" else np.nanmean)(values[:, numeric], 0)
     classes = {}
     for at in np.flatnonzero(~numeric).tolist():
-        codes, labels = pd.factorize(grid.frame.iloc[:, places[at]])
+        codes, labels = pd.factorize(view.frame.iloc[:, places[at]])
         values[:, at], classes[at] = np.where(codes < 0, np.nan, codes), np.asarray(labels)
         usual[at] = np.bincount(codes[codes >= 0]).argmax()
     if method in ("last", "linear"):
         rows = np.arange(len(values))
-        times = rows if grid.panel is None else grid.panel.elapsed()
-        near = Neighbours.of(~np.isnan(values), grid.series, times)
+        times = rows if view.panel is None else view.panel.elapsed()
+        near = NearestValues.of(~np.isnan(values), view.series, times)
         if method == "last":
             share = np.where(near.before > rows[:, None], np.nan, 0 * near.share)
         else:
             share = np.where(numeric, near.share, near.share.round())
         values = near._replace(share=share).interpolate(values)
-    return grid.filled(places, np.where(np.isnan(values), usual, values), classes)
+    values = np.where(np.isnan(values), usual, values)
+    return view.filled(places, [(slice(None), values)], classes)

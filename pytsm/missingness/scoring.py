@@ -7,12 +7,12 @@ import pandas as pd
 
 from pytsm.data import names
 from pytsm.missingness.fills import Method, fill
-from pytsm.missingness.grid import Grid
+from pytsm.missingness.table import TableView
 
 Scale = Literal["minmax", "standard"] | None
 
 
-def aligned(truth: Grid, other: Grid) -> np.ndarray:
+def aligned(truth: TableView, other: TableView) -> np.ndarray:
     """Where the columns of ``truth`` stand in ``other``, which must have the same rows."""
     places = np.arange(len(truth.names))
     if truth.named and other.named:
@@ -40,7 +40,11 @@ def score(truth: Any, hidden: Any, filled: Any, scale: Scale = "minmax") -> pd.S
     """
     if scale not in ("minmax", "standard", None):
         raise ValueError(f"scale must be 'minmax', 'standard' or None, not {scale!r}")
-    true, gappy, full = Grid(truth, "truth"), Grid(hidden, "hidden"), Grid(filled, "filled")
+    true, gappy, full = (
+        TableView(truth, "truth"),
+        TableView(hidden, "hidden"),
+        TableView(filled, "filled"),
+    )
     cells = gappy.missing[:, aligned(true, gappy)] & ~true.missing & (true.kinds != "other")
     if not cells.any():
         raise ValueError("hidden lacks no value that truth has; make it with hide(truth)")
@@ -72,7 +76,7 @@ def compare(
 ) -> pd.DataFrame:
     """A table of :func:`score` for each of ``{name: filled}``, and for the simple fills."""
     methods: list[Method] = ["mean", "median"]
-    if Grid(hidden, "hidden").panel is not None:
+    if TableView(hidden, "hidden").panel is not None:
         methods += ["last", "linear"]
     rows = {name: score(truth, hidden, filled, scale) for name, filled in (fills or {}).items()}
     for method in methods:

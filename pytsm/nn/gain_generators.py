@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from pytsm.nn.dropout import dropout_mask
 from pytsm.nn.gain_columns import Slots
 from pytsm.nn.linear import Linear
 
@@ -105,16 +106,8 @@ class Trunk(nn.Module):
         for depth, layer in enumerate(self.hidden):
             x = F.silu(layer(x))
             if depth and self.training and self.dropout:
-                x = x * _dropout_mask(x, self.dropout)
+                x = x * dropout_mask(x.shape, self.dropout, x)
         return self.output(x)
-
-
-def _dropout_mask(x: Tensor, rate: float) -> Tensor:
-    """Takes eight units from each random number. F.dropout costs as much as the layer on CPUs."""
-    width, dropped = x.shape[-1], min(round(256 * rate), 255)
-    words = torch.randint(-(2**63), 2**63 - 1, (*x.shape[:-1], -(-width // 8)), device=x.device)
-    levels = words.view(torch.uint8)[..., :width].to(x.dtype)
-    return (levels - (dropped - 1)).clamp(0, 1) * (256 / (256 - dropped))
 
 
 class TableGenerator(Generator):

@@ -8,8 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from pytsm.data import clock
-from pytsm.missingness.grid import Grid
 from pytsm.missingness.scoring import aligned
+from pytsm.missingness.table import TableView
 from pytsm.plot import style
 
 __all__ = ["imputations"]
@@ -35,24 +35,24 @@ def imputations(
     """
     others = {"filled": filled} | ({} if truth is None else {"truth": truth})
     others |= {f"draws[{i}]": draw for i, draw in enumerate(draws)}
-    grid = Grid(X)
-    rows = np.ones(len(grid.frame), bool)
-    if grid.panel is not None:
-        rows = grid.series == np.arange(len(grid.panel))[row]
-    missing = grid.missing[rows]
+    view = TableView(X)
+    rows = np.ones(len(view.frame), bool)
+    if view.panel is not None:
+        rows = view.series == np.arange(len(view.panel))[row]
+    missing = view.missing[rows]
     if columns is None:
-        gappy = grid.numeric[missing[:, grid.numeric].any(0)]
+        gappy = view.numeric[missing[:, view.numeric].any(0)]
         places = gappy[np.argsort(missing[:, gappy].sum(0), kind="stable")[:_MOST_PANES]]
     else:
-        places = grid.places(columns, "columns")
+        places = view.places(columns, "columns")
     if not len(places):
         raise ValueError("X has no gaps in numeric columns to show; name some with columns=")
-    values = {"X": grid.numbers(places)[rows]}
+    values = {"X": view.numbers(places)[rows]}
     for name, data in others.items():
-        other = Grid(data, name)
-        values[name] = other.numbers(aligned(grid, other)[places])[rows]
+        other = TableView(data, name)
+        values[name] = other.numbers(aligned(view, other)[places])[rows]
 
-    across = min(len(places), 3 if grid.panel is None and len(places) != 4 else 2)
+    across = min(len(places), 3 if view.panel is None and len(places) != 4 else 2)
     down = -(-len(places) // across)
     figure, panes = style.grid(down, across, (9, 0.6 + 1.9 * down))
     for at, ax in enumerate(panes.flat):
@@ -61,12 +61,12 @@ def imputations(
             continue
         given, fills, *rest = (table[:, at] for table in values.values())
         hidden = np.where(np.isnan(given), rest.pop(0), np.nan) if truth is not None else None
-        if grid.panel is None:
+        if view.panel is None:
             _histograms(ax, given, fills, hidden, rest)
         else:
-            _series(ax, grid.panel[row], given, fills, hidden, rest)
-        ax.set_title(style.text(grid.names[places[at]]), loc="left", fontsize=10)
-    if grid.panel is None:
+            _series(ax, view.panel[row], given, fills, hidden, rest)
+        ax.set_title(style.text(view.names[places[at]]), loc="left", fontsize=10)
+    if view.panel is None:
         figure.supylabel("share of cells", fontsize=10)
     else:
         figure.supxlabel("time", fontsize=10)

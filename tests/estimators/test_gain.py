@@ -7,16 +7,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from scipy.stats import ks_2samp
 from sklearn.datasets import load_wine
 from sklearn.experimental import enable_iterative_imputer  # noqa: F401
 from sklearn.impute import IterativeImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.utils.estimator_checks import parametrize_with_checks
+from sklearn.utils import estimator_checks
 
 import pytsm
 from pytsm import GAINImputer
+from pytsm.estimators.gain.distributions import quantile_points
 from pytsm.missingness import compare, hide, score
 from tests.estimator_contract import EstimatorContract
 
@@ -70,9 +72,23 @@ class TestContract(EstimatorContract):
         return model.transform(X)
 
 
-@parametrize_with_checks([tiny()])
+@estimator_checks.parametrize_with_checks([tiny()])
 def test_scikit_learn_checks(estimator, check):
     check(estimator)
+
+
+@pytest.mark.parametrize(
+    "check",
+    [
+        "check_set_output_transform",
+        "check_set_output_transform_pandas",
+        "check_global_output_transform_pandas",
+        "check_set_output_transform_polars",
+        "check_global_set_output_transform_polars",
+    ],
+)
+def test_scikit_learn_checks_of_set_output(check):
+    getattr(estimator_checks, check)("GAINImputer", tiny())
 
 
 @pytest.mark.parametrize("variant", ["masked", "paper"])
@@ -172,6 +188,96 @@ def test_draws_cover_the_truth_and_keep_correlations():
     empty = draws[:, gaps.all(1)].reshape(-1, 3)
     np.testing.assert_allclose(np.cov(empty.T), covariance, atol=0.25)
     np.testing.assert_array_equal(model.sample(hidden, 1, random_state=0)[0], draws[0])
+
+
+def test_draws_have_each_columns_support_and_skew():
+    z = np.random.default_rng(0).multivariate_normal(np.zeros(5), 0.3 * np.eye(5) + 0.7, 1500).T
+    columns = {
+        "enzyme": 7 + np.exp(3 + 1.5 * z[0]),
+        "saturation": 100 - np.exp(z[1]).round(),
+        "mostly_zero": np.maximum(z[2] - 0.7, 0) ** 2,
+        "flag": 1.0 * (z[3] > 0.5),
+        "normal": z[4],
+    }
+    truth = pd.DataFrame(columns)
+    hidden = hide(truth, random_state=0)
+    model = quick().fit(hidden)
+    draws = model.sample(hidden, 4, random_state=0)
+    assert model.transform(hidden)["enzyme"].min() >= 7
+    for name, column in hidden.items():
+        drawn = np.concatenate([draw[name][column.isna()] for draw in draws])
+        assert ks_2samp(drawn, truth[name], method="asymp").statistic < 0.1, name
+        if name != "normal":
+            assert column.min() <= drawn.min() and drawn.max() <= column.max(), name
+        if name == "flag":
+            assert set(drawn) == {0, 1}
+
+
+@settings(max_examples=50)
+@given(st.lists(st.integers(0, 4) | st.floats(-1e6, 1e6), min_size=1, max_size=60))
+def test_a_columns_quantiles_rise_and_give_repeated_values_their_share(values):
+    values = np.array(values, float)
+    ranks, points = quantile_points(values)
+    grid = np.interp(np.linspace(0, 1, 2001), ranks, points)
+    assert (grid[0], grid[-1]) == (values.min(), values.max()) and (np.diff(grid) >= 0).all()
+    for value, count in zip(*np.unique(values, return_counts=True), strict=True):
+        if count >= 3:
+            assert np.mean(grid == value) >= count / len(values) - 2e-3
+
+
+def test_ids_come_back_exactly_and_are_never_invented():
+    ids = 202401150000000001 + np.arange(40)
+    frame = mixed(40)[["x"]].assign(long=ids, counter=np.arange(40), income=np.arange(40) ** 3)
+    hidden = hide(frame, random_state=0)
+    with pytest.warns(UserWarning, match="'long', 'counter' keep their gaps"):
+        filled = tiny().fit_transform(hidden)
+    pd.testing.assert_frame_equal(filled[["long", "counter"]], hidden[["long", "counter"]])
+    assert filled["income"].notna().all()
+    assert tiny(integer=["counter"], ignore=["long"]).fit_transform(hidden)["counter"].notna().all()
+    with pytest.raises(TypeError, match="202401150000000001, which an array of floats would round"):
+        tiny().fit([[int(ids[0]), None], [3, 1.5]])
+
+
+def test_arrow_columns_that_are_not_filled_are_not_converted():
+    table = pa.table(
+        {
+            "x": [0.1, None, 123456789.123456789],
+            "code": ["038.9", "038.9", None],
+            "nested": [[2**60 + 1, None], None, []],
+            "skipped": [np.nan, None, 1.0],
+        }
+    )
+    filled = tiny(ignore=["nested", "skipped"]).fit_transform(table)
+    assert filled["nested"] == table["nested"] and filled["skipped"].null_count == 1
+    assert filled["x"].to_pylist()[::2] == table["x"].to_pylist()[::2]
+    assert filled["code"].to_pylist() == ["038.9"] * 3
+
+
+@pytest.mark.parametrize(
+    ("trained", "given"),
+    [
+        (["1", "2", "3"], [1.0, 2.0, 3.0]),
+        ([1, 2, 3], ["1", "2", "3"]),
+        (["1", "2", "3"], ["1.0", "2.0", "3.0"]),
+        (["ICU", "Ward A", "x"], ["icu ", "WARD  A", "X"]),
+        ([False, True, True], ["false", "true", "true"]),
+    ],
+)
+def test_a_class_is_known_in_another_spelling(trained, given):
+    def table(classes):
+        x = mixed(30)["x"].to_numpy()
+        return hide(pd.DataFrame({"x": x, "c": np.array(classes)[x.astype(int)]}), random_state=0)
+
+    model = tiny(categorical=["c"]).fit(table(trained))
+    wanted, filled = model.transform(table(trained)), model.transform(table(given))
+    np.testing.assert_array_equal(filled["x"], wanted["x"])
+    assert filled["c"].tolist() == [dict(zip(trained, given, strict=True))[c] for c in wanted["c"]]
+
+
+def test_numbers_that_come_as_text_stay_text():
+    model = tiny().fit(mixed(30)[["x", "single"]])
+    filled = model.transform(pd.DataFrame({"x": ["0.50", None], "single": [None, 900.0]}))
+    assert filled["x"][0] == "0.50" and 0 < float(filled["x"][1]) < 3
 
 
 def test_a_pipeline_fits_once_and_keeps_names(monkeypatch):

@@ -1,9 +1,13 @@
 """GAINImputer on Panels."""
 
-import numpy as np
-import pytest
+import tracemalloc
 
-from pytsm import GAINImputer, Panel
+import numpy as np
+import pandas as pd
+import pytest
+import sklearn
+
+from pytsm import GAINImputer, Panel, read_panel
 from pytsm.missingness import compare, hide
 from tests.estimator_contract import EstimatorContract, small_cohort
 
@@ -66,6 +70,54 @@ def test_a_series_at_a_new_level_is_filled_at_that_level(model):
     truth = walks(5, seed=2).map_values(lambda values, _: values - 1000)
     hidden = hide(truth, random_state=0)
     assert np.abs(model.transform(hidden).values - truth.values).max() < 25
+
+
+def test_a_rare_skewed_variable_is_filled_with_its_median_and_drawn_with_its_skew():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 6, 2))
+    x[..., 1] = 7 + np.exp(3 + 2 * rng.normal(size=(600, 1)) + 0.1 * x[..., 1])
+    x[:200, :, 1] = np.nan  # these series never have it
+    x[..., 1][rng.random((600, 6)) < 0.7] = np.nan
+    model = tiny(hidden_size=16, steps_per_epoch=60).fit(x)
+    seen = x[..., 1][~np.isnan(x[..., 1])]
+    assert np.median(model.transform(x[:200])[..., 1]) == pytest.approx(np.median(seen), rel=0.3)
+    drawn = np.array(model.sample(x, 3, random_state=0))[:, :200, :, 1]
+    assert seen.min() <= drawn.min() and drawn.max() <= seen.max()
+    shares = [np.mean(drawn < value) for value in np.quantile(seen, [0.1, 0.5, 0.9])]
+    np.testing.assert_allclose(shares, [0.1, 0.5, 0.9], atol=0.08)
+    higher = model.sample(1e4 * x[200:], 1, random_state=0)[0]
+    assert higher[..., 1].min() >= 7  # a new level above the range lifts no limit below it
+
+
+def test_a_fit_on_sparse_variables_makes_no_dense_table(monkeypatch):
+    monkeypatch.setattr("pytsm.estimators.gain.held_out._HELD_BLOCKS", 1)
+    steps, width, rng = np.arange(60_000), 300, np.random.default_rng(0)
+    keys = {"id": steps // 40, "time": steps % 40, "variable": (7 * steps % width).astype(str)}
+    panel = read_panel(pd.DataFrame(keys | {"value": rng.normal(size=len(steps))}))
+    tracemalloc.start()
+    tiny().fit(panel)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4 * len(steps) * width / 2
+
+
+def test_series_come_back_as_series_under_pandas_output(model):
+    hidden = hide(walks(3), random_state=0)
+    wanted = model.transform(hidden).values
+    with sklearn.config_context(transform_output="pandas"):
+        np.testing.assert_array_equal(model.transform(hidden).values, wanted)
+        assert tiny().fit_transform(np.asarray(hidden)).shape == hidden.shape
+    assert isinstance(tiny().set_output(transform="pandas").fit_transform(hidden), Panel)
+
+
+def test_fills_never_carry_the_future_to_a_prediction_time(model):
+    hidden = hide(walks(3), random_state=0)
+    with pytest.raises(ValueError, match="fill"):
+        model.transform(hidden).each_step()
+    changed = hidden.with_values(hidden.values + 3 * (hidden.times > 20)[:, None])
+    ours, other = (model.transform(panel.at([0, 1, 2], 20)) for panel in (hidden, changed))
+    np.testing.assert_array_equal(ours.values, other.values)
+    assert (ours.prediction_times == 20).all()
 
 
 def test_pieces_and_parts_join_up(model, monkeypatch):

@@ -103,7 +103,7 @@ class Grid:
             stops = np.searchsorted(times, times + (reach - 2 * _SLACK) * self.step)
             counts = stops - np.arange(len(times))  # of a stretch that begins at each step
             skips[row], lengths[row] = counts.argmax(), counts.max()
-        return panel._cut(np.arange(len(panel)), skips, lengths)
+        return panel.cut(np.arange(len(panel)), skips, lengths)
 
 
 @dataclass(frozen=True)

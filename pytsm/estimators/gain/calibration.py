@@ -5,6 +5,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from pytsm.estimators.gain.columns import Columns, Positions
+from pytsm.estimators.gain.held_out import CellList
 from pytsm.modelfile import storable
 
 _LEVELS = 200  # quantiles that are kept of each column's errors
@@ -13,69 +15,121 @@ _WEIGHT_SPREAD = 0.25  # how far columns' weights are expected to lie from their
 
 
 class Prediction(NamedTuple):
-    """For each cell [rows, columns], on the network's scale."""
+    """For each cell of a table or of a list, on the network's scale."""
 
     value: np.ndarray  # a number or a class number
     error: np.ndarray  # an absolute error that is seldom exceeded
+
+    def take(self, cells: np.ndarray | tuple[np.ndarray, Positions]) -> "Prediction":
+        return Prediction(self.value[cells], self.error[cells])
 
 
 @storable("Calibration")
 @dataclass(frozen=True)
 class Calibration:
+    """Errors are measured, and draws are made, in normal scores of the column's training values.
+
+    A prediction's ``value`` plus and minus its ``error`` is an interval of scores. A draw is the
+    column's quantile at a score in or around that interval, so it is a value that the column takes.
+    """
+
     weights: np.ndarray  # [columns] of the simple fill, against the network's
-    errors: np.ndarray  # [columns, _LEVELS] quantiles of the error over `Prediction.error`
+    errors: np.ndarray  # [columns, _LEVELS] quantiles of the error, in half intervals
 
     @classmethod
     def fit(
         cls,
-        truth: np.ndarray,
+        columns: Columns,
+        held: CellList,
         network: Prediction,
         simple: Prediction | None,
         robust: bool,
+        rng: np.random.Generator,
     ) -> Self:
-        """``truth`` is NaN but for held-out numbers. ``robust`` weighs by absolute error."""
-        weights = np.zeros(truth.shape[1])
+        """From two predictions of the ``held`` cells. ``robust`` weighs by absolute error."""
+        width = len(columns.places)
+        weights = np.zeros(width)
         if simple is not None:
-            weights = _weights(truth - network.value, simple.value - network.value, robust)
-        value, error = cls(weights, np.empty(0)).blend(network, simple)
-        ratios = [column[~np.isnan(column)] for column in ((truth - value) / error).T]
-        pooled = np.concatenate([*ratios, [-1.0, 1.0]])
+            wanted, offered = held.values - network.value, simple.value - network.value
+            weights = _weights(wanted, offered, held.columns, width, robust)
+        blended = cls(weights, np.empty(0)).blend(network, simple, held.columns)
+        assert columns.distributions is not None
+        ratios = [np.empty(0)] * width
+        for at in columns.numeric:
+            own = np.flatnonzero(held.columns == at)
+            middle, half = _score_interval(columns, at, blended.take(own))
+            values = columns.unscaled(held.values[own], at)
+            truth = columns.distributions.scores_of(at, values, rng.random(len(own)))
+            ratios[at] = (truth - middle) / half
         levels = (np.arange(_LEVELS) + 0.5) / _LEVELS
-        samples = (own if len(own) >= _ENOUGH else pooled for own in ratios)
-        return cls(weights, np.array([np.quantile(s, levels, method="weibull") for s in samples]))
 
-    def blend(self, network: Prediction, simple: Prediction | None) -> Prediction:
-        """NaN in ``simple`` leaves the network's alone."""
+        def quantiles(sample: np.ndarray) -> np.ndarray:
+            return np.quantile(sample, levels, method="weibull")
+
+        pooled = quantiles(np.concatenate([*ratios, [-1.0, 1.0]]))
+        errors = [quantiles(own) if len(own) >= _ENOUGH else pooled for own in ratios]
+        return cls(weights, np.array(errors))
+
+    def blend(
+        self, network: Prediction, simple: Prediction | None, at: Positions = slice(None)
+    ) -> Prediction:
+        """The weighted mean of the two. Where ``simple`` is NaN, the network's prediction stays."""
         if simple is None:
             return network
-        weights = self.weights.astype(np.float32)
+        weights = self.weights[at].astype(np.float32)
         pairs = zip(network, simple, strict=True)
         return Prediction(*(ours + weights * np.nan_to_num(other - ours) for ours, other in pairs))
 
-    def draw(self, prediction: Prediction, levels: np.ndarray) -> np.ndarray:
-        """The values at these levels, between 0 and 1, of each cell's distribution."""
+    def draw(
+        self, columns: Columns, at: int, prediction: Prediction, levels: np.ndarray
+    ) -> np.ndarray:
+        """For cells of column ``at``, their distributions' values at ``levels`` from 0 to 1."""
         count = self.errors.shape[1]
-        at = (levels * count - 0.5).clip(0, count - 1.001)
-        below, columns = at.astype(int), np.arange(len(self.errors))
-        low, high = self.errors[columns, below], self.errors[columns, below + 1]
-        return prediction.value + prediction.error * (low + (at - below) * (high - low))
+        ratios = np.interp(levels, (np.arange(count) + 0.5) / count, self.errors[at])
+        unranked = columns.unscaled(prediction.value + prediction.error * ratios, at)
+        if columns.distributions is None:
+            return unranked
+        middle, half = _score_interval(columns, at, prediction)
+        ranked = columns.distributions.values_at(at, middle + half * ratios)
+        # Ranks say nothing of a prediction that lies clearly outside the range of training.
+        value = prediction.value.clip(*columns.scaled(columns.limits[:, at], at))
+        outside = np.abs(value - value.clip(*columns.usual[:, at])) > prediction.error / 2
+        return np.where(outside, unranked, ranked)
 
 
-def _weights(wanted: np.ndarray, offered: np.ndarray, robust: bool) -> np.ndarray:
-    """For each column, w in [0, 1] such that ``w * offered`` is near ``wanted``.
+def _score_interval(
+    columns: Columns, at: int, prediction: Prediction
+) -> tuple[np.ndarray, np.ndarray]:
+    """The middle and the half width, in normal scores, of each prediction's interval."""
+    assert columns.distributions is not None
+    value = prediction.value.astype(float).clip(*columns.usual[:, at])
+    ends = np.stack([value - prediction.error, value + prediction.error])
+    low, high = columns.distributions.scores_of(at, columns.unscaled(ends, at), np.c_[[0, 1]])
+    return (low + high) / 2, np.maximum((high - low) / 2, 1e-9)
+
+
+def _weights(
+    wanted: np.ndarray, offered: np.ndarray, columns: np.ndarray, width: int, robust: bool
+) -> np.ndarray:
+    """For each column, w in [0, 1] such that ``w * offered`` is near ``wanted`` in its cells.
 
     A column with few or noisy cells stays near the weight that suits all columns together, and
     with few cells in all, that stays near 1.
     """
-    known = ~np.isnan(wanted + offered)
-    wanted, offered = (np.where(known, part, 0).astype(float) for part in (wanted, offered))
+    known = ~np.isnan(offered)
+    wanted, offered, columns = wanted[known].astype(float), offered[known], columns[known]
     if robust:
         size = np.sqrt(np.abs(wanted) + np.abs(wanted - offered) + 1e-3)
         wanted, offered = wanted / size, offered / size
-    cross, power = (wanted * offered).sum(0), (offered**2).sum(0) + 1e-12
-    counts = np.maximum(known.sum(0), 1)
+
+    def total(values: np.ndarray) -> np.ndarray:
+        return np.bincount(columns, values, width)
+
+    cross, power = total(wanted * offered), total(offered**2) + 1e-12
+    counts = np.maximum(np.bincount(columns, minlength=width), 1)
     common = np.clip(cross.sum() / power.sum(), 0, 1)
-    common += (1 - common) * _ENOUGH / (_ENOUGH + known.sum())
-    left = ((wanted - np.clip(cross / power, 0, 1) * offered) ** 2).sum(0) + 5 * power / counts
-    doubt = left / counts / _WEIGHT_SPREAD**2
+    common += (1 - common) * _ENOUGH / (_ENOUGH + len(columns))
+    own = np.clip(cross / power, 0, 1)
+    unexplained = total((wanted - own[columns] * offered) ** 2) + 5 * power / counts
+    doubt = unexplained / counts / _WEIGHT_SPREAD**2
     return np.clip((cross + doubt * common) / (power + doubt), 0, 1)

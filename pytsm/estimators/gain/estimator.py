@@ -3,27 +3,31 @@
 import contextlib
 import itertools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
+import sklearn
+import torch
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
 from torch import Tensor
 
 from pytsm.data import Panel, names
-from pytsm.data.cells import offsets_of
+from pytsm.data.cells import from_observed, offsets_of
 from pytsm.estimators.base import Estimator
 from pytsm.estimators.gain import gaussian
 from pytsm.estimators.gain.calibration import Calibration
-from pytsm.estimators.gain.columns import Columns
-from pytsm.estimators.gain.series import Steps
+from pytsm.estimators.gain.classes import spelled_like
+from pytsm.estimators.gain.columns import Columns, Scale
+from pytsm.estimators.gain.held_out import CellList, hold_out
+from pytsm.estimators.gain.output import CONTAINERS, in_container
+from pytsm.estimators.gain.series import SeriesFiller
 from pytsm.estimators.gain.settings import default_settings, fast_products, trapezoid
-from pytsm.estimators.gain.tables import Rows
+from pytsm.estimators.gain.tables import TableFiller
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, whole
 from pytsm.features.scaling import Scaling
-from pytsm.missingness.grid import Grid
-from pytsm.missingness.hiding import pick
+from pytsm.missingness.table import TableView
 from pytsm.modelfile import fingerprint, storable
 from pytsm.nn.gain import GAIN
 from pytsm.nn.gain_generators import Generator, TableGenerator
@@ -35,13 +39,12 @@ Names = Annotated[
     tuple[str, ...],
     Rule("a list of column names or positions", lambda v: np.ndim(v) == 1 or isinstance(v, str)),
 ]
-_BLOCK_STEPS, _HELD_BLOCKS = 1024, 32
 _PART_CELLS = 1 << 20  # filled at a time
 _KNOT_ROWS = 20_000
 
 
 @storable("GAINImputer")
-class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
+class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_output_keys=None):
     """Fills the gaps in an array, a data frame or a Panel, and leaves all else as it was.
 
     Args:
@@ -120,71 +123,62 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
         )
 
     def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
-        grid = Grid(X)
+        view = TableView(X)
         masked = self.variant == "masked"
-        timed = masked and grid.panel is not None
-        self.settings_: dict[str, Any] = self._settings(grid.frame.shape, timed)
-        self.n_features_in_ = len(grid.names)
-        if grid.named:
-            self.feature_names_in_ = np.array(grid.names, object)
-        declared = {name: getattr(self, name) for name in ("categorical", "integer", "ignore")}
-        self.columns_: Columns = Columns.fit(
-            grid, "standard" if timed else "equal_ranges" if masked else "unit_range", **declared
-        )
-        ignored = np.append(self.columns_.places, grid.places(self.ignore, "ignore"))
-        self.unmodelled_ = np.setdiff1d(np.arange(len(grid.names)), ignored)
-        self.scaling_: Scaling | None = None
-        if timed and grid.panel is not None:
-            self.scaling_ = replace(
-                self._fit_scaling(grid.panel), variables=()
-            )  # Columns scales them
-        x = self.columns_.encode(grid)
-        x[self.columns_.unusual(x)] = np.nan  # wild values teach nothing
-        if distributed.world_size() > 1:
-            distributed.require_same((len(x), fingerprint(self.columns_)))
+        timed = masked and view.panel is not None
+        self.settings_: dict[str, Any] = self._settings((len(view), len(view.names)), timed)
+        self._describe(view, timed)
         self.gaussian_: gaussian.Gaussian | None = None
         self._start()
 
-        held = self._hold_out(x, grid, rng)
-        wanted = np.asarray(held.any(1))
-        shown = self._view(np.where(held, np.nan, x), grid.panel)
-        truth = np.where(held[wanted], x[wanted], np.nan)
-        categorical, numeric = list(self.columns_.classes), self.columns_.numeric
+        # Without validation, the held cells are trained on too, and only calibrate.
+        share = self.settings_["validation_fraction"]
+        cells, is_held = hold_out(view, self.columns_, share or 0.1, timed, rng)
+        held, shown = cells.take(is_held).by_row(), self._filler_of(cells.take(~is_held), view)
+        is_class = np.isin(held.columns, list(self.columns_.classes))
 
         def validate() -> float:
-            misses = np.abs(shown.predict(wanted).value - truth)
-            misses[:, categorical] = np.sign(misses[:, categorical])
-            return float(np.mean(misses[held[wanted]]))
+            misses = np.abs(shown.predict_cells(held).value - held.values)
+            return float(np.where(is_class, misses > 0, misses).mean())
 
-        if self.settings_["validation_fraction"] and len(truth):
+        if share and is_held.any():
             self._learn(shown, validate, rng)
         else:
-            self._learn(self._view(x, grid.panel), None, rng)
-        if masked and isinstance(shown, Rows) and 1 < len(numeric) <= gaussian.MAX_COLUMNS:
-            shown.gaussian, self.gaussian_ = gaussian.fit(x[:, numeric], held[:, numeric], rng)
-        truth[:, categorical] = np.nan
+            self._learn(self._filler_of(cells, view), None, rng)
+        numeric = self.columns_.numeric
+        if masked and isinstance(shown, TableFiller) and 1 < len(numeric) <= gaussian.MAX_COLUMNS:
+            x, hidden = cells.dense(shown.x.shape)[:, numeric], np.isnan(shown.x[:, numeric])
+            without_held, self.gaussian_ = gaussian.fit(x, hidden & ~np.isnan(x), rng)
+            shown = replace(shown, gaussian=without_held)
         self.calibration_: Calibration = Calibration.fit(
-            truth, shown.predict(wanted), shown.simple(wanted), robust=timed
+            self.columns_, held, shown.predict_cells(held), shown.simple_cells(held), timed, rng
         )
 
-    def _hold_out(self, x: np.ndarray, grid: Grid, rng: np.random.Generator) -> np.ndarray:
-        """The cells that choose the epoch and calibrate. Without validation they only calibrate."""
-        seen, scores = ~np.isnan(x), rng.random(x.shape, np.float32)
-        pool = np.ones(len(x), bool)
-        most = np.clip(6000 // x.shape[1], 100, 150)  # in each column
-        if self.scaling_ is not None:  # a check runs whole series, so the cells lie in a few
-            blocks = np.arange(len(x)) // _BLOCK_STEPS
-            pool, most = rng.permutation(blocks[-1] + 1)[blocks] < _HELD_BLOCKS, 3 * most
-        counts = (self.settings_["validation_fraction"] or 0.1) * seen[pool].sum(0)
-        return pick(grid, scores + pool[:, None], seen, np.minimum(counts, most).astype(int))
+    def _describe(self, view: TableView, timed: bool) -> None:
+        """Fits all that is known of the data before training: names, kinds and scales."""
+        self.n_features_in_ = len(view.names)
+        if view.named:
+            self.feature_names_in_ = np.array(view.names, object)
+        scale: Scale = "unit_range"
+        if self.variant == "masked":
+            scale = "standard" if timed else "equal_ranges"
+        declared = {name: getattr(self, name) for name in ("categorical", "integer", "ignore")}
+        self.columns_: Columns = Columns.fit(view, scale, declared)
+        ignored = np.append(self.columns_.places, view.places(self.ignore, "ignore"))
+        self.unmodelled_ = np.setdiff1d(np.arange(len(view.names)), ignored)
+        self.scaling_: Scaling | None = None
+        if timed and view.panel is not None:  # for times and static features; Columns has the rest
+            self.scaling_ = replace(self._fit_scaling(view.panel), variables=())
+        if distributed.world_size() > 1:
+            distributed.require_same((len(view), fingerprint(self.columns_)))
 
     def _learn(
         self, data: Any, validate: Callable[[], float] | None, rng: np.random.Generator
     ) -> None:
         network, settings = self.network_, self.settings_
         if isinstance(network.generator, TableGenerator):
-            (sample,) = data.tensors(rng.permutation(len(data.x))[:_KNOT_ROWS])
-            network.generator.place_knots(network.slots.expand(sample))
+            sample = torch.from_numpy(data.x[rng.permutation(len(data.x))[:_KNOT_ROWS]])
+            network.generator.place_knots(network.slots.expand(sample.to(self._device)))
         masked = self.variant == "masked"
 
         def loss(batch: Any) -> Tensor:
@@ -204,52 +198,98 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator):
             schedule=trapezoid if masked else None,
         )
 
-    def _view(self, x: np.ndarray, panel: Panel | None) -> Rows | Steps:
-        if self.scaling_ is None or panel is None:
-            return Rows(x, self.columns_, self.network_, self.gaussian_)
-        return Steps(x, self.columns_, self.network_, panel, self.scaling_)
+    def _filler_of(self, cells: CellList, view: TableView) -> TableFiller | SeriesFiller:
+        """A filler of the training data that sees only these of its cells."""
+        shape = len(view), len(self.columns_.places)
+        if self.scaling_ is None or view.panel is None:
+            return TableFiller(cells.dense(shape), self.columns_, self.network_, None)
+        variables = [view.names[place] for place in self.columns_.places]
+        encoded = view.panel.with_cells(from_observed(*cells.by_row(), *shape), variables)
+        return SeriesFiller(encoded, self.columns_, self.network_, self.scaling_)
 
-    def _prepare(self, X: Any) -> Grid:
+    def _prepare(self, X: Any) -> TableView:
         """``X`` with its columns in the order of training."""
         self._check_fitted()
         fitted = getattr(self, "feature_names_in_", None)
-        grid = Grid(X) if fitted is None else Grid(X).arranged(fitted)
-        if self.scaling_ is not None and grid.panel is None:
+        view = TableView(X) if fitted is None else TableView(X).arranged(fitted)
+        if self.scaling_ is not None and view.panel is None:
             raise TypeError("the imputer was fitted on series; pass a Panel or an [N, T, D] array")
-        by_name = grid.named and fitted is not None
-        if not by_name and len(grid.names) != self.n_features_in_:
+        by_name = view.named and fitted is not None
+        if not by_name and len(view.names) != self.n_features_in_:
             raise ValueError(
-                f"X has {len(grid.names)} features, but GAINImputer is expecting "
+                f"X has {len(view.names)} features, but GAINImputer is expecting "
                 f"{self.n_features_in_} features as input"
             )
-        if len(left := self.unmodelled_[grid.missing[:, self.unmodelled_].any(0)]):
+        if len(left := self.unmodelled_[view.missing[:, self.unmodelled_].any(0)]):
             warnings.warn(
-                f"the columns {names.preview(grid.names[place] for place in left)} keep their "
-                "gaps: in training they were empty, or held neither numbers nor repeating classes",
+                f"the columns {names.preview(view.names[place] for place in left)} keep their "
+                "gaps: in training they were empty, held ids, or held neither numbers nor "
+                "repeating classes",
                 stacklevel=3,
             )
-        return grid
+        return view
 
-    def _fill(self, grid: Grid, rng: np.random.Generator | None) -> Any:
-        """Works through parts of whole rows or series, which bounds the memory."""
-        columns, x = self.columns_, self.columns_.encode(grid)
-        panel = None if self.scaling_ is None else grid.panel
-        offsets = np.arange(len(x) + 1) if panel is None else offsets_of(panel.lengths)
-        cuts = np.searchsorted(offsets, np.arange(0, len(x), max(_PART_CELLS // x.shape[1], 1)))
-        values = np.empty(x.shape)
+    def _filled_parts(
+        self, view: TableView, rng: np.random.Generator | None
+    ) -> Iterator[tuple[slice, np.ndarray]]:
+        """Some whole rows or series at a time, which bounds the memory, and their fills."""
+        columns, scaling = self.columns_, self.scaling_
+        panel = None if scaling is None else view.panel
+        offsets = np.arange(len(view) + 1) if panel is None else offsets_of(panel.lengths)
+        size = max(_PART_CELLS // len(columns.places), 1)
+        cuts = np.searchsorted(offsets, np.arange(0, len(view), size))
+        variables = [view.names[place] for place in columns.places]
         for first, stop in itertools.pairwise(np.unique([*cuts, len(offsets) - 1])):
-            part = slice(offsets[first], offsets[stop])
-            view = self._view(x[part], None if panel is None else panel[first:stop])
-            values[part] = view.fill(self.calibration_, rng)
-        return grid.filled(columns.places, values, columns.classes)
+            rows = slice(offsets[first], offsets[stop])
+            x = columns.encode(view, rows)
+            filler: TableFiller | SeriesFiller
+            if panel is None or scaling is None:
+                filler = TableFiller(columns.tame(x), columns, self.network_, self.gaussian_)
+            else:
+                encoded = panel[first:stop].with_values(x, variables)
+                filler = SeriesFiller(encoded, columns, self.network_, scaling)
+            yield rows, filler.fill(self.calibration_, rng)
+
+    def _fill(self, view: TableView, rng: np.random.Generator | None) -> Any:
+        places, classes = self.columns_.places, {}
+        for at, labels in self.columns_.classes.items():
+            classes[at] = spelled_like(labels, view.observed(places[at])[1], view.names[places[at]])
+        filled = view.filled(places, self._filled_parts(view, rng), classes)
+        if isinstance(filled, Panel) and self.scaling_ is not None:
+            return replace(filled, filled_from_future=True)
+        return filled
+
+    def set_output(self, *, transform: str | None = None) -> Self:
+        """Chooses the container of filled tables, as scikit-learn's transformers do.
+
+        Args:
+            transform: ``"pandas"``, ``"polars"``, or ``"default"`` for the container of the input.
+                A pandas result then has the columns of ``get_feature_names_out()``. Series are
+                not tables, and always come back as they came.
+        """
+        if transform is not None:
+            if transform not in CONTAINERS:
+                raise ValueError(f"transform must be one of {CONTAINERS}, not {transform!r}")
+            self._sklearn_output_config = {"transform": transform}  # the name that clone copies
+        return self
 
     def transform(self, X: Any) -> Any:
         """A copy of ``X``, of the same type, with the best guess in each gap."""
-        return self._fill(self._prepare(X), None)
+        view = self._prepare(X)
+        filled = self._fill(view, None)
+        chosen = getattr(self, "_sklearn_output_config", {}).get("transform")
+        container = chosen or sklearn.get_config()["transform_output"]
+        if view.panel is not None or (chosen is None and container == "default"):
+            return filled
+        return in_container(filled, container, self.get_feature_names_out())
+
+    def fit_transform(self, X: Any, y: Any = None) -> Any:
+        """Learns from ``X``, and fills it."""
+        return self.fit(X, y).transform(X)
 
     def sample(self, X: Any, n_draws: int = 5, random_state: int | None = None) -> list[Any]:
         """Copies of ``X`` with plausible values drawn for the gaps, for multiple imputation."""
         if not whole(n_draws) or n_draws < 1:
             raise ValueError(f"n_draws must be a whole number from 1, not {n_draws!r}")
-        grid, rng = self._prepare(X), np.random.default_rng(random_state)
-        return [self._fill(grid, rng) for _ in range(n_draws)]
+        view, rng = self._prepare(X), np.random.default_rng(random_state)
+        return [self._fill(view, rng) for _ in range(n_draws)]

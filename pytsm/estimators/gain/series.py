@@ -1,7 +1,8 @@
 """How GAINImputer batches, predicts and draws when the rows are steps of series."""
 
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,9 +13,10 @@ from pytsm.data import Panel
 from pytsm.data.cells import offsets_of, ranges
 from pytsm.estimators.gain.calibration import Calibration, Prediction
 from pytsm.estimators.gain.columns import Columns
+from pytsm.estimators.gain.held_out import CellList
 from pytsm.estimators.gain.tables import summarize, torch_generator
 from pytsm.features.scaling import Scaling
-from pytsm.missingness.fills import Neighbours
+from pytsm.missingness.fills import NearestValues
 from pytsm.nn.gain import GAIN
 from pytsm.nn.gain_series import REACH
 from pytsm.training.batching import shuffled_batches, sorted_batches
@@ -24,113 +26,169 @@ _CROP = 2 * REACH  # steps of a series that training sees at once
 _PIECE, _OVERLAP = 1024, 2 * REACH  # a long series is filled in pieces, with context on both sides
 _CHUNK_SLOTS = 1 << 17
 
-Crops = tuple[np.ndarray, np.ndarray, np.ndarray]  # rows, steps skipped, lengths
+
+class Crops(NamedTuple):
+    """Runs of steps, each from one row of a Panel."""
+
+    rows: np.ndarray
+    skips: np.ndarray  # steps of the row before the run
+    lengths: np.ndarray
 
 
-class Steps:
-    """The encoded steps ``x`` of ``panel``, and the network that fills them. See ``Rows``."""
+class _Found(NamedTuple):
+    """Where some of a list of steps stand in a batch of crops."""
 
-    def __init__(
-        self, x: np.ndarray, columns: Columns, network: GAIN, panel: Panel, scaling: Scaling
-    ) -> None:
-        self.columns, self.network, self.panel = columns, network, panel
-        self.series = np.repeat(np.arange(len(panel)), panel.lengths)
-        self._untamed = x
-        self.x = columns.tame(x)
-        data = panel.with_values(self.x, [panel.variables[place] for place in columns.places])
-        self.inputs: Inputs = Inputs.of(scaling, data, network.slots.owner.device)
+    entries: np.ndarray  # their positions in the list
+    crop: np.ndarray
+    step: np.ndarray  # within the crop
+
+
+class SeriesFiller:
+    """A Panel of encoded values, and the network that fills it. It works like ``TableFiller``.
+
+    Steps are numbered through all rows, as in ``panel.values``. Only ``fill`` makes the whole Panel
+    dense, so training on sparse variables takes little memory.
+    """
+
+    def __init__(self, encoded: Panel, columns: Columns, network: GAIN, scaling: Scaling) -> None:
+        self.encoded, self.columns, self.network = encoded, columns, network
+        self.tamed = encoded.map_values(columns.tame)
+        self.inputs: Inputs = Inputs.of(scaling, self.tamed, network.slots.owner.device)
 
     def batches(self, count: int, size: int, rng: np.random.Generator) -> list[Crops]:
         """Random crops, with about ``size`` steps in a batch."""
-        chance = np.ceil(self.panel.lengths / _CROP)
-        typical = np.average(np.minimum(self.panel.lengths, _CROP), weights=chance)
-        height = max(1, round(min(size, len(self.series)) / typical))
+        whole = self.encoded.lengths
+        chance = np.ceil(whole / _CROP)
+        typical = np.average(np.minimum(whole, _CROP), weights=chance)
+        height = max(1, round(min(size, whole.sum()) / typical))
         rows = rng.choice(len(chance), count * height, p=chance / chance.sum())
-        lengths = np.minimum(self.panel.lengths[rows], _CROP)
-        skips = rng.integers(self.panel.lengths[rows] - lengths + 1)
+        lengths = np.minimum(whole[rows], _CROP)
+        skips = rng.integers(whole[rows] - lengths + 1)
         batches = shuffled_batches(np.arange(len(rows)), height, rng, lengths)
-        return [(rows[batch], skips[batch], lengths[batch]) for batch in batches]
+        return [Crops(rows[batch], skips[batch], lengths[batch]) for batch in batches]
 
     def tensors(self, crops: Crops) -> tuple[Tensor, ...]:
-        data, static = self.inputs.data._cut(*crops), self.inputs.static[crops[0]]
+        data, static = self.inputs.data.cut(*crops), self.inputs.static[crops.rows]
         batch = replace(self.inputs, data=data, static=static).batch(np.arange(len(data)))
         return batch.x, batch.times, batch.lengths, batch.static
 
-    @torch.no_grad()
-    def predict(self, wanted: np.ndarray, rng: np.random.Generator | None = None) -> Prediction:
-        """The network's word on the steps where ``wanted`` is true."""
-        lengths, offsets = self.panel.lengths, offsets_of(self.panel.lengths)
-        counts = -(-lengths // _PIECE)
-        rows = np.repeat(np.arange(len(lengths)), counts)
-        starts = ranges(np.zeros_like(counts), counts) * _PIECE
-        stops = np.minimum(starts + _PIECE, lengths[rows])
+    def _pieces(self, steps: np.ndarray) -> Iterator[tuple[Crops, _Found]]:
+        """Batches of crops that hold these sorted ``steps``, with context on both sides."""
+        lengths, offsets = self.encoded.lengths, offsets_of(self.encoded.lengths)
+        pieces_of_row = -(-lengths // _PIECE)
+        rows = np.repeat(np.arange(len(lengths)), pieces_of_row)
+        starts = ranges(np.zeros_like(lengths), pieces_of_row) * _PIECE
         skips = np.maximum(starts - _OVERLAP, 0)
-        sizes = np.minimum(stops + _OVERLAP, lengths[rows]) - skips
-        so_far = offsets_of(wanted)
-        pieces = np.flatnonzero(so_far[offsets[rows] + stops] > so_far[offsets[rows] + starts])
+        sizes = np.minimum(starts + _PIECE + _OVERLAP, lengths[rows]) - skips
+        firsts = np.searchsorted(steps, offsets[rows] + starts)
+        counts = np.diff(firsts, append=len(steps))
+        most_steps = _CHUNK_SLOTS // max(self.network.slots.size, 32)
+        for batch in sorted_batches(np.flatnonzero(counts), sizes, 256, most_steps):
+            crops = Crops(rows[batch], skips[batch], sizes[batch])
+            entries = ranges(firsts[batch], counts[batch])
+            crop = np.repeat(np.arange(len(batch)), counts[batch])
+            step = steps[entries] - (offsets[crops.rows] + crops.skips)[crop]
+            yield crops, _Found(entries, crop, step)
 
-        result, sample = (
-            np.empty((2, so_far[-1], self.x.shape[1]), np.float32),
-            torch_generator(rng),
-        )
-        steps = _CHUNK_SLOTS // max(self.network.slots.size, 32)
-        for batch in sorted_batches(pieces, sizes, 256, steps):
-            guess = self.network.guess(*self.tensors((rows[batch], skips[batch], sizes[batch])))
-            padded = summarize(self.network, guess, sample).movedim(2, 0).cpu().numpy()
-            own = (stops - starts)[batch]
-            flat = ranges(offsets[rows[batch]] + starts[batch], own)
-            kept = wanted[flat]
-            row = np.repeat(np.arange(len(batch)), own)[kept]
-            result[:, so_far[flat[kept]]] = padded[
-                :, row, ranges((starts - skips)[batch], own)[kept]
-            ]
+    @torch.no_grad()
+    def _guess(self, crops: Crops, sample: torch.Generator | None = None) -> np.ndarray:
+        """[2, crops, steps, columns]: values and expected errors."""
+        return summarize(self.network, self.network.guess(*self.tensors(crops)), sample)
+
+    def predict(self, steps: np.ndarray, rng: np.random.Generator | None = None) -> Prediction:
+        """The network's predictions for these steps."""
+        sample = torch_generator(rng)
+        result = np.empty((2, len(steps), len(self.columns.places)), np.float32)
+        for crops, found in self._pieces(steps):
+            result[:, found.entries] = self._guess(crops, sample)[:, found.crop, found.step]
         return Prediction(*result)
 
-    @cached_property
-    def _neighbours(self) -> Neighbours:
-        return Neighbours.of(~np.isnan(self.x), self.series, self.panel.elapsed())
+    def predict_cells(self, cells: CellList) -> Prediction:
+        result = np.empty((2, len(cells.rows)), np.float32)
+        for crops, found in self._pieces(cells.rows):
+            columns = cells.columns[found.entries]
+            result[:, found.entries] = self._guess(crops)[:, found.crop, found.step, columns]
+        return Prediction(*result)
 
-    def simple(self, wanted: np.ndarray) -> Prediction:
+    def simple_cells(self, cells: CellList) -> Prediction:
+        result = np.full((2, len(cells.rows)), np.nan, np.float32)
+        for crops, found in self._pieces(cells.rows):
+            part = self.tamed.cut(*crops)
+            x = part.values
+            line = self._line(x, _nearest_values(part, x))
+            steps = offsets_of(crops.lengths)[found.crop] + found.step
+            result[0, found.entries] = line.value[steps, cells.columns[found.entries]]
+        return Prediction(*result)
+
+    def _line(self, x: np.ndarray, nearest: NearestValues) -> Prediction:
         """Linear interpolation of the numeric columns, which says nothing of its error."""
-        value = self._neighbours.interpolate(self.x)[wanted].astype(np.float32)
+        value = nearest.interpolate(x).astype(np.float32)
         value[:, list(self.columns.classes)] = np.nan
         return Prediction(value, np.broadcast_to(np.float32(np.nan), value.shape))
 
     def fill(self, calibration: Calibration, rng: np.random.Generator | None = None) -> np.ndarray:
         """The best guesses, or with ``rng`` one draw, in the data's units."""
-        x, wanted, numeric = self.x.copy(), np.isnan(self.x).any(1), self.columns.numeric
-        guess = calibration.blend(self.predict(wanted, rng), self.simple(wanted))
-        limits = self.columns.limits
-        if (outside := self.columns.unusual(self._untamed)).any():
-            foreign = self._at_new_level(outside)
-            line = self._neighbours.interpolate(self._untamed)[wanted]
-            np.copyto(guess.value, line, where=foreign[wanted])
-            limits = np.where(foreign, np.reshape([-np.inf, np.inf], (2, 1, 1)), limits[:, None])
+        columns, x, untamed = self.columns, self.tamed.values, self.encoded.values
+        missing, nearest = np.isnan(x), _nearest_values(self.tamed, x)
+        steps = np.flatnonzero(missing.any(1))
+        guess = calibration.blend(self.predict(steps, rng), self._line(x, nearest).take(steps))
+        # On a logarithmic scale, a small overshoot would be a huge value.
+        bent, limits = ~np.isnan(columns.bend[0]), columns.limits
+        guess.value[:, bent] = guess.value[:, bent].clip(*columns.usual[:, bent])
+        if (outside := columns.unusual(untamed)).any():
+            moved = self._at_new_level(outside, missing, nearest)
+            line = nearest.interpolate(untamed)
+            np.copyto(guess.value, line[steps], where=moved[steps])
+            limits = _widened(limits, np.where(moved, columns.unscaled(line), np.nan))
+        x[steps] = guess.value
+        values = columns.unscaled(x)
         if rng is not None:
-            drawn = calibration.draw(guess, ndtr(self._wander(rng)[wanted]))
-            guess.value[:, numeric] = drawn[:, numeric]
-        x[wanted] = guess.value
-        return self.columns.decode(x, limits)
+            noise, missing = self._wander(nearest, rng)[steps], missing[steps]
+            for at in columns.numeric:
+                own = np.flatnonzero(missing[:, at])
+                drawn = calibration.draw(columns, at, guess.take((own, at)), ndtr(noise[own, at]))
+                values[steps[own], at] = drawn
+        return columns.bounded(values, limits)
 
-    def _at_new_level(self, outside: np.ndarray) -> np.ndarray:
+    def _at_new_level(
+        self, outside: np.ndarray, missing: np.ndarray, nearest: NearestValues
+    ) -> np.ndarray:
         """The cells beside a value ``outside`` training's range, unless that is a lone spike.
 
         The network knows nothing of such levels, so interpolation fills these cells.
         """
-        before, after, _ = self._neighbours
-        firsts = offsets_of(self.panel.lengths)[:-1][self.panel.lengths > 0]
-        count, seen = (np.add.reduceat(c, firsts, dtype=int) for c in (outside, ~np.isnan(self.x)))
-        lasting = ((count > 1) | (count == seen)).repeat(np.diff(firsts, append=len(self.x)), 0)
-        beside = np.take_along_axis(outside, before, 0) | np.take_along_axis(outside, after, 0)
-        return beside & lasting
+        lengths = self.encoded.lengths[self.encoded.lengths > 0]
+        firsts = offsets_of(lengths)[:-1]
+        count, seen = (np.add.reduceat(cells, firsts, dtype=int) for cells in (outside, ~missing))
+        lasting = ((count > 1) | (count == seen)).repeat(lengths, 0)
+        before = np.take_along_axis(outside, nearest.before, 0)
+        return lasting & (before | np.take_along_axis(outside, nearest.after, 0))
 
-    def _wander(self, rng: np.random.Generator) -> np.ndarray:
+    def _wander(self, nearest: NearestValues, rng: np.random.Generator) -> np.ndarray:
         """Standard normal noise that moves through each gap as a walk tied down at its ends."""
-        before, after, share = self._neighbours
-        rows = np.arange(len(self.x))[:, None]
-        walk = rng.standard_normal(self.x.shape).cumsum(0)
-        steps = np.where(after > before, (rows - before) / np.maximum(after - before, 1), 0)
-        bridge = walk - Neighbours(before, after, steps).interpolate(walk)
-        variance = np.abs(rows - before) * (1 - steps)
-        level = rng.standard_normal((len(self.panel), self.x.shape[1]))[self.series]
+        before, after, share = nearest
+        steps = np.arange(len(before))[:, None]
+        walk = rng.standard_normal(before.shape).cumsum(0)
+        along = np.where(after > before, (steps - before) / np.maximum(after - before, 1), 0)
+        bridge = walk - NearestValues(before, after, along).interpolate(walk)
+        variance = np.abs(steps - before) * (1 - along)
+        # A variable that a series never has gets one level for the whole series.
+        level = rng.standard_normal((len(self.encoded), before.shape[1]))
+        level = level.repeat(self.encoded.lengths, 0)
         return np.where(np.isnan(share), level, bridge / np.sqrt(np.maximum(variance, 1e-9)))
+
+
+def _nearest_values(panel: Panel, x: np.ndarray) -> NearestValues:
+    series = np.repeat(np.arange(len(panel)), panel.lengths)
+    return NearestValues.of(~np.isnan(x), series, panel.elapsed())
+
+
+def _widened(limits: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """[2, steps, columns]: a limit gives way where a series' level is past it, but not a sign."""
+    floor, ceiling = limits
+    return np.array(
+        [
+            np.where(levels < floor, np.where(levels >= 0, 0, -np.inf), floor),
+            np.where(levels > ceiling, np.where(levels <= 0, 0, np.inf), ceiling),
+        ]
+    )

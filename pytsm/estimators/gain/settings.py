@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+_BATCH_CELLS = 1 << 19  # very wide series make smaller batches, to bound the memory
 _PUBLISHED = {
     "hidden_size": None,  # as wide as the table
     "dropout": 0.0,
@@ -34,7 +35,7 @@ def default_settings(rows: int, columns: int, variant: str, timed: bool) -> dict
             "dropout": 0.1 if rows < 50_000 else 0.0,
             "hide_rate": 0.2,
             "steps_per_epoch": round(0.6 * root) + 5,
-            "batch_size": int(np.clip(3.6 * root, 512, 2048)),
+            "batch_size": int(min(np.clip(3.6 * root, 512, 2048), max(_BATCH_CELLS / columns, 64))),
             "learning_rate": 4e-3,
         }
     return _MASKED | {

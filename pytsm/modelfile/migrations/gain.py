@@ -1,5 +1,13 @@
 """Migrations of GAINImputer."""
 
-from pytsm.modelfile.migrations.edits import Migrations
+import numpy as np
 
-MIGRATIONS: Migrations = {}
+from pytsm.modelfile.migrations.edits import Fields, Migrations
+
+
+def _straight_columns(columns: Fields) -> None:
+    """Format 1 scaled every column linearly, and kept no distributions for the draws."""
+    columns.update(bend=np.full((2, len(columns["places"])), np.nan), distributions=None)
+
+
+MIGRATIONS: Migrations = {(2, "Columns"): _straight_columns}

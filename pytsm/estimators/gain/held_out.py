@@ -1,0 +1,53 @@
+"""Sets aside some observed cells, which choose the epoch and calibrate the draws."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pytsm.estimators.gain.columns import Columns
+from pytsm.missingness.table import TableView
+
+_BLOCK_STEPS, _HELD_BLOCKS = 1024, 32
+
+
+class CellList(NamedTuple):
+    """Observed cells, one to an entry, so that gaps take no memory."""
+
+    rows: np.ndarray
+    columns: np.ndarray  # positions among the modelled columns
+    values: np.ndarray  # float32, encoded
+
+    def take(self, entries: np.ndarray) -> "CellList":
+        return CellList(*(part[entries] for part in self))
+
+    def by_row(self) -> "CellList":
+        return self.take(np.argsort(self.rows, kind="stable"))
+
+    def dense(self, shape: tuple[int, int]) -> np.ndarray:
+        """float32 [rows, columns], with NaN in the gaps."""
+        x = np.full(shape, np.nan, np.float32)
+        x[self.rows, self.columns] = self.values
+        return x
+
+
+def hold_out(
+    view: TableView, columns: Columns, share: float, timed: bool, rng: np.random.Generator
+) -> tuple[CellList, np.ndarray]:
+    """All the cells to learn from, and a mask of those that are held out.
+
+    Each column gives ``share`` of its cells, up to a few hundred. A step that several rows of a
+    Panel show is held out in all of them or in none.
+    """
+    most = int(np.clip(6000 // len(columns.places), 100, 150))
+    steps = np.arange(len(view)) if view.panel is None else view.panel.stored_steps()
+    pool = np.ones(len(view), bool)
+    if timed:  # a check runs whole series, so the cells are taken from a few of them
+        blocks = np.arange(len(view)) // _BLOCK_STEPS
+        pool, most = rng.permutation(blocks[-1] + 1)[blocks] < _HELD_BLOCKS, 3 * most
+    parts, held = [], []
+    for at, (rows, values) in enumerate(columns.training_values(view)):
+        candidates = steps[rows[pool[rows]]]
+        count = min(int(share * len(candidates)), most)
+        held.append(np.isin(steps[rows], rng.choice(candidates, count, replace=False)))
+        parts.append((rows, np.full(len(rows), at, np.int32), values))
+    return CellList(*map(np.concatenate, zip(*parts, strict=True))), np.concatenate(held)
