@@ -180,7 +180,7 @@ class TableView:
         if self._only_floats:
             return self._with_floats(np.where(cells, np.nan, self.frame.to_numpy()))
         changed = {}
-        for place in np.flatnonzero(cells.any(0)):
+        for place in np.flatnonzero(cells.any(0)).tolist():
             column = self.frame.iloc[:, place]
             if column.dtype.kind in "iub":
                 column = column.convert_dtypes()

@@ -1,6 +1,6 @@
 """What the held-out cells teach: how far to trust a simple fill, and how errors are spread."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,7 +9,7 @@ from pytsm.estimators.gain.columns import Columns, Positions
 from pytsm.estimators.gain.held_out import CellList
 from pytsm.modelfile import storable
 
-_LEVELS = 200  # quantiles that are kept of each column's errors
+_LEVELS = (np.arange(200) + 0.5) / 200  # of the quantiles that are kept of each column's errors
 _ENOUGH = 30  # held-out cells for a column to have errors of its own
 _WEIGHT_SPREAD = 0.25  # how far columns' weights are expected to lie from their common one
 
@@ -34,7 +34,8 @@ class Calibration:
     """
 
     weights: np.ndarray  # [columns] of the simple fill, against the network's
-    errors: np.ndarray  # [columns, _LEVELS] quantiles of the error, in half intervals
+    errors: np.ndarray  # [columns, levels] quantiles of the error, in half intervals
+    absent_errors: np.ndarray  # the same, where a series has no value of the variable at all
 
     @classmethod
     def fit(
@@ -52,23 +53,17 @@ class Calibration:
         if simple is not None:
             wanted, offered = held.values - network.value, simple.value - network.value
             weights = _weights(wanted, offered, held.columns, width, robust)
-        blended = cls(weights, np.empty(0)).blend(network, simple, held.columns)
-        assert columns.distributions is not None
-        ratios = [np.empty(0)] * width
-        for at in columns.numeric:
-            own = np.flatnonzero(held.columns == at)
-            middle, half = _score_interval(columns, at, blended.take(own))
-            values = columns.unscaled(held.values[own], at)
-            truth = columns.distributions.scores_of(at, values, rng.random(len(own)))
-            ratios[at] = (truth - middle) / half
-        levels = (np.arange(_LEVELS) + 0.5) / _LEVELS
+        blended = cls(weights, np.empty(0), np.empty(0)).blend(network, simple, held.columns)
+        errors = _error_quantiles(columns, held, blended, rng)
+        return cls(weights, errors, errors)
 
-        def quantiles(sample: np.ndarray) -> np.ndarray:
-            return np.quantile(sample, levels, method="weibull")
-
-        pooled = quantiles(np.concatenate([*ratios, [-1.0, 1.0]]))
-        errors = [quantiles(own) if len(own) >= _ENOUGH else pooled for own in ratios]
-        return cls(weights, np.array(errors))
+    def with_absent(
+        self, columns: Columns, cells: CellList, network: Prediction, rng: np.random.Generator
+    ) -> Self:
+        """Learns ``absent_errors`` from cells whose variable was hidden from their whole series."""
+        if len(cells.rows) < _ENOUGH:
+            return self
+        return replace(self, absent_errors=_error_quantiles(columns, cells, network, rng))
 
     def blend(
         self, network: Prediction, simple: Prediction | None, at: Positions = slice(None)
@@ -81,11 +76,17 @@ class Calibration:
         return Prediction(*(ours + weights * np.nan_to_num(other - ours) for ours, other in pairs))
 
     def draw(
-        self, columns: Columns, at: int, prediction: Prediction, levels: np.ndarray
+        self,
+        columns: Columns,
+        at: int,
+        prediction: Prediction,
+        levels: np.ndarray,
+        absent: np.ndarray | None = None,
     ) -> np.ndarray:
         """For cells of column ``at``, their distributions' values at ``levels`` from 0 to 1."""
-        count = self.errors.shape[1]
-        ratios = np.interp(levels, (np.arange(count) + 0.5) / count, self.errors[at])
+        ratios = np.interp(levels, _LEVELS, self.errors[at])
+        if absent is not None:
+            ratios[absent] = np.interp(levels[absent], _LEVELS, self.absent_errors[at])
         unranked = columns.unscaled(prediction.value + prediction.error * ratios, at)
         if columns.distributions is None:
             return unranked
@@ -95,6 +96,26 @@ class Calibration:
         value = prediction.value.clip(*columns.scaled(columns.limits[:, at], at))
         outside = np.abs(value - value.clip(*columns.usual[:, at])) > prediction.error / 2
         return np.where(outside, unranked, ranked)
+
+
+def _error_quantiles(
+    columns: Columns, cells: CellList, prediction: Prediction, rng: np.random.Generator
+) -> np.ndarray:
+    """[columns, levels]. A column with few cells takes the errors of all columns together."""
+    assert columns.distributions is not None
+    ratios = [np.empty(0)] * len(columns.places)
+    for at in columns.numeric:
+        own = np.flatnonzero(cells.columns == at)
+        middle, half = _score_interval(columns, at, prediction.take(own))
+        values = columns.unscaled(cells.values[own], at)
+        truth = columns.distributions.scores_of(at, values, rng.random(len(own)))
+        ratios[at] = (truth - middle) / half
+
+    def quantiles(sample: np.ndarray) -> np.ndarray:
+        return np.quantile(sample, _LEVELS, method="weibull")
+
+    pooled = quantiles(np.concatenate([*ratios, [-1.0, 1.0]]))
+    return np.array([quantiles(own) if len(own) >= _ENOUGH else pooled for own in ratios])
 
 
 def _score_interval(

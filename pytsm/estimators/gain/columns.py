@@ -76,7 +76,8 @@ class Columns:
         numeric, bend = np.isfinite(least), np.full((2, len(places)), np.nan)
         span = np.where(numeric & (most > least), most - least, 1.0)
         if scale == "unit_range":
-            offset, unit = np.where(numeric, least, 0.0), span
+            offset = np.where(numeric, least, 0.0)
+            unit: np.ndarray = span
         elif scale == "standard":
             skewed, bend = ~np.isnan(knee), np.array(bent)
             offset = np.where(skewed, edge, mean)
@@ -174,8 +175,9 @@ def _choose_columns(
             )
         kinds[chosen] = kind
         taken.update(chosen)
-    places, classes = [], {}
-    for place in np.flatnonzero((kinds != "other") & (kinds != "ignore")):
+    places: list[int] = []
+    classes = {}
+    for place in np.flatnonzero((kinds != "other") & (kinds != "ignore")).tolist():
         values = view.observed(place)[1]
         if not len(values):
             continue

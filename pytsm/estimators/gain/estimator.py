@@ -20,7 +20,7 @@ from pytsm.estimators.gain import gaussian
 from pytsm.estimators.gain.calibration import Calibration
 from pytsm.estimators.gain.classes import spelled_like
 from pytsm.estimators.gain.columns import Columns, Scale
-from pytsm.estimators.gain.held_out import CellList, hold_out
+from pytsm.estimators.gain.held_out import CellList, hide_variables, hold_out
 from pytsm.estimators.gain.output import CONTAINERS, in_container
 from pytsm.estimators.gain.series import SeriesFiller
 from pytsm.estimators.gain.settings import default_settings, fast_products, trapezoid
@@ -153,6 +153,10 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         self.calibration_: Calibration = Calibration.fit(
             self.columns_, held, shown.predict_cells(held), shown.simple_cells(held), timed, rng
         )
+        if timed:
+            left, absent = hide_variables(view, cells, rng)
+            predicted = self._filler_of(left, view).predict_cells(absent)
+            self.calibration_ = self.calibration_.with_absent(self.columns_, absent, predicted, rng)
 
     def _describe(self, view: TableView, timed: bool) -> None:
         """Fits all that is known of the data before training: names, kinds and scales."""

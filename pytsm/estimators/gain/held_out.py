@@ -3,11 +3,13 @@
 from typing import NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from pytsm.estimators.gain.columns import Columns
 from pytsm.missingness.table import TableView
 
 _BLOCK_STEPS, _HELD_BLOCKS = 1024, 32
+_ABSENT_SHARE = 0.2  # of each series' variables
 
 
 class CellList(NamedTuple):
@@ -42,8 +44,7 @@ def hold_out(
     steps = np.arange(len(view)) if view.panel is None else view.panel.stored_steps()
     pool = np.ones(len(view), bool)
     if timed:  # a check runs whole series, so the cells are taken from a few of them
-        blocks = np.arange(len(view)) // _BLOCK_STEPS
-        pool, most = rng.permutation(blocks[-1] + 1)[blocks] < _HELD_BLOCKS, 3 * most
+        pool, most = _some_blocks(len(view), rng), 3 * most
     parts, held = [], []
     for at, (rows, values) in enumerate(columns.training_values(view)):
         candidates = steps[rows[pool[rows]]]
@@ -51,3 +52,21 @@ def hold_out(
         held.append(np.isin(steps[rows], rng.choice(candidates, count, replace=False)))
         parts.append((rows, np.full(len(rows), at, np.int32), values))
     return CellList(*map(np.concatenate, zip(*parts, strict=True))), np.concatenate(held)
+
+
+def hide_variables(
+    view: TableView, cells: CellList, rng: np.random.Generator
+) -> tuple[CellList, CellList]:
+    """Hides some variables from whole series. Returns the cells left, and one of each hidden."""
+    pairs = view.series[cells.rows] * len(view.names) + cells.columns
+    pair, distinct = pd.factorize(pairs)
+    hidden = (rng.random(len(distinct)) < _ABSENT_SHARE)[pair]
+    candidates = rng.permutation(np.flatnonzero(hidden & _some_blocks(len(view), rng)[cells.rows]))
+    scored = candidates[np.unique(pair[candidates], return_index=True)[1]]
+    return cells.take(~hidden), cells.take(scored).by_row()
+
+
+def _some_blocks(steps: int, rng: np.random.Generator) -> np.ndarray:
+    """A mask of a limited number of steps, in random blocks."""
+    blocks = np.arange(steps) // _BLOCK_STEPS
+    return rng.permutation(blocks[-1] + 1)[blocks] < _HELD_BLOCKS

@@ -146,7 +146,8 @@ class SeriesFiller:
             noise, missing = self._wander(nearest, rng)[steps], missing[steps]
             for at in columns.numeric:
                 own = np.flatnonzero(missing[:, at])
-                drawn = calibration.draw(columns, at, guess.take((own, at)), ndtr(noise[own, at]))
+                levels, absent = ndtr(noise[own, at]), np.isnan(nearest.share[steps[own], at])
+                drawn = calibration.draw(columns, at, guess.take((own, at)), levels, absent)
                 values[steps[own], at] = drawn
         return columns.bounded(values, limits)
 

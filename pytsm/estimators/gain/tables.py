@@ -107,7 +107,7 @@ class TableFiller:
             rows = np.flatnonzero(due.any(1))
             guess = calibration.blend(drawn.predict(rows, rng), drawn.simple(rows))
             due, levels = due[rows], rng.random(guess.value.shape)
-            for at in np.flatnonzero(due.any(0)):
+            for at in np.flatnonzero(due.any(0)).tolist():
                 own = np.flatnonzero(due[:, at])
                 if at in columns.classes:
                     new = guess.value[own, at]

@@ -10,4 +10,8 @@ def _straight_columns(columns: Fields) -> None:
     columns.update(bend=np.full((2, len(columns["places"])), np.nan), distributions=None)
 
 
-MIGRATIONS: Migrations = {(2, "Columns"): _straight_columns}
+def _one_kind_of_error(calibration: Fields) -> None:
+    calibration["absent_errors"] = calibration["errors"]
+
+
+MIGRATIONS: Migrations = {(2, "Calibration"): _one_kind_of_error, (2, "Columns"): _straight_columns}
