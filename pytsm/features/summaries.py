@@ -1,44 +1,92 @@
 """A row as a fixed table of named features, which never depend on anything after its time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from pytsm.data import Visits
 from pytsm.data.sequences import Sequences
 from pytsm.features.scaling import Scaling
+from pytsm.features.shapes import draw_banks
 from pytsm.modelfile import storable
+from pytsm.ops.filters import BANK_WIDTH, Banks, filters
 from pytsm.ops.running import OVERALL, WINDOWED, StoredRows, running
 
-ROW_FEATURES = ("elapsed", "steps", "wait")
+ROW_FEATURES = ("row_duration", "row_steps", "row_wait")
 
-MOST_STATISTICS = 1024
-_SAMPLE_ROWS = 1024  # how often each variable is measured is judged on this many rows
+_SAMPLE_ROWS = 1024  # how each variable is measured is judged on this many rows
 _LEAST_SHARE = 0.05  # of rows that have the measurements which a statistic needs
-_WINDOW_SHARES = (1 / 8, 1 / 2)  # of a typical row's duration
+_WINDOW_SHARES = (1 / 8, 1 / 2)  # of a typical series' duration
 # A measurement exactly one window old is outside it, however the clock's origin rounds its age.
 _NUDGE = 1 - 1e-6
-
 _SECONDS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
+
 _TIMING = ("count", "since_last", "since_first")  # all that can be said of an occurrence
-# A statistic says little that these do not, unless a row has this many measurements.
+# The other statistics add little to these three, unless a row has several measurements.
 _BASIC = ("count", "last", "since_last")
 _NEEDED = {"first": 2, "change": 2, "min": 2, "max": 2, "since_first": 2, "mean": 3}
 _NEEDED_BY_OTHERS = 5
+
+_DENSE_SHARE = 0.5  # of steps that have a value
+_SHORTEST_SHAPE = 6  # steps
+
+
+class _Sample(NamedTuple):
+    """What some rows show of each variable."""
+
+    stored: StoredRows
+    counts: np.ndarray  # [rows, variables]
+    means: np.ndarray  # [rows, variables]
+    varies: np.ndarray  # bool [variables]: false for an occurrence, or if never measured
+
+    @classmethod
+    def of(cls, data: Sequences) -> Self:
+        stored = _stored_rows(data[np.random.default_rng(0).permutation(len(data))[:_SAMPLE_ROWS]])
+        probes = [OVERALL.index(kind) for kind in ("count", "mean", "min", "max")]
+        variables, statistics = np.meshgrid(range(stored.variables), probes, indexing="ij")
+        table = np.empty((len(stored.firsts), variables.size), np.float32)
+        running(stored, np.empty(0), variables.ravel(), statistics.ravel(), table)
+        counts, means, lows, highs = np.moveaxis(table.reshape(-1, *variables.shape), 2, 0)
+        return cls(stored, counts, means, np.fmin.reduce(lows) < np.fmax.reduce(highs))
+
+    def usefulness(self, kinds: tuple[str, ...], prune: bool) -> np.ndarray:
+        """[variables, kinds]: how well the rows support each statistic; -1 rules it out."""
+        shares = {n: (self.counts >= n).mean(0) for n in {1, _NEEDED_BY_OTHERS, *_NEEDED.values()}}
+        usefulness = np.empty((len(self.varies), len(kinds)))
+        for place, kind in enumerate(kinds):
+            overall = place < len(OVERALL)
+            informative = True if kind in _TIMING else self.varies
+            if overall and kind in _BASIC:
+                usefulness[:, place] = shares[1] * informative
+                continue
+            needed = _NEEDED.get(kind, _NEEDED_BY_OTHERS) if overall else _NEEDED_BY_OTHERS
+            share = shares[needed] * informative
+            usefulness[:, place] = np.where(prune & (share < _LEAST_SHARE), -1, share / 4)
+        return usefulness
+
+    def dense_variables(self) -> np.ndarray:
+        """The variables that have a shape. Where most cells are missing, none does."""
+        lengths = self.stored.lengths
+        if not self.varies.any() or np.median(lengths) < _SHORTEST_SHAPE:
+            return np.empty(0, np.int64)
+        shares = self.counts.sum(0) / lengths.sum()
+        mostly_dense = shares[self.varies].mean() >= _DENSE_SHARE
+        return np.flatnonzero(self.varies & (shares >= _DENSE_SHARE) & mostly_dense)
 
 
 @storable("Summaries")
 @dataclass(frozen=True)
 class Summaries:
-    """Which statistics describe which variables. The ``ROW_FEATURES`` follow them."""
+    """Which features describe which variables: statistics, ``ROW_FEATURES``, and then shapes."""
 
     variables: tuple[str, ...]  # or the codes of Visits
     windows: np.ndarray  # float64 [W], in the data's unit of time (seconds for datetimes)
     has_datetimes: bool
     described: np.ndarray  # int64 [statistics], sorted: places in `variables`
     statistics: np.ndarray  # int64 [statistics], numbered as in pytsm.ops.running
+    filters: tuple[np.ndarray, ...]  # the fields of `Banks`
 
     @classmethod
     def fit(
@@ -46,26 +94,51 @@ class Summaries:
         data: Sequences,
         scaling: Scaling,
         windows: Sequence[float] | None = None,
-        most: int = MOST_STATISTICS,
+        most_statistics: int = 1024,
+        most_shapes: int | None = None,
         prune: bool = True,
     ) -> Self:
-        """Chooses at most ``most`` statistics, preferring the variables that most rows have.
+        """Chooses the features, preferring the variables that most rows have.
 
-        With ``prune``, a variable that is seldom measured gets fewer even where there is room.
+        With ``prune``, a variable that is seldom measured gets few even where there is room. Dense
+        series get up to ``most_shapes`` shape features; by default, fewer the more rows there are.
         """
         if windows is None:
             duration = scaling.duration * scaling.time_scale
             windows = sorted({_rounded(duration * s, data.has_datetimes) for s in _WINDOW_SHARES})
+        sample = _Sample.of(data)
         kinds = OVERALL + WINDOWED * len(windows)
-        usefulness = _usefulness(data, kinds, prune)
-        best = np.argsort(-usefulness, axis=None, kind="stable")[:most]
+        usefulness = sample.usefulness(kinds, prune)
+        if isinstance(data, Visits):
+            usefulness[:, ~np.isin(kinds, _TIMING)] = -1
+        best = np.argsort(-usefulness, axis=None, kind="stable")[:most_statistics]
         described, statistics = np.divmod(np.sort(best[usefulness.flat[best] >= 0]), len(kinds))
-        variables = data.column_names
-        return cls(variables, np.array(windows, float), data.has_datetimes, described, statistics)
+
+        dense = sample.dense_variables()
+        shapes = _affordable_shapes(len(data)) if most_shapes is None else most_shapes
+        centers = np.nanmedian(sample.means[:, dense], axis=0) if len(dense) else np.empty(0)
+        banks = draw_banks(sample.stored, dense, centers, shapes // BANK_WIDTH if len(dense) else 0)
+        spans = np.array(windows, float)
+        return cls(data.column_names, spans, data.has_datetimes, described, statistics, (*banks,))
+
+    @property
+    def banks(self) -> Banks:
+        return Banks(*self.filters)
+
+    @property
+    def shapes(self) -> int:
+        """How many of the last features describe shapes."""
+        return len(self.banks.reads) * BANK_WIDTH
 
     @property
     def width(self) -> int:
-        return len(self.statistics) + len(ROW_FEATURES)
+        return len(self.statistics) + len(ROW_FEATURES) + self.shapes
+
+    @property
+    def sources(self) -> np.ndarray:
+        """int64 [width]: the variable that each feature describes, or -1 for the whole row."""
+        shaped = self.banks.variables[self.banks.reads].repeat(BANK_WIDTH)
+        return np.concatenate([self.described, [-1] * len(ROW_FEATURES), shaped])
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -73,13 +146,18 @@ class Summaries:
         kinds = list(OVERALL)
         for window in self.windows:
             kinds += [f"{kind}_{_window_name(window, self.has_datetimes)}" for kind in WINDOWED]
-        pairs = zip(self.described, self.statistics, strict=True)
-        return *(f"{self.variables[place]}_{kinds[kind]}" for place, kind in pairs), *ROW_FEATURES
+        labels = [kinds[statistic] for statistic in self.statistics]
+        labels += [*ROW_FEATURES, *(f"shape_{number}" for number in range(self.shapes))]
+        return tuple(
+            label if source < 0 else f"{self.variables[source]}_{label}"
+            for source, label in zip(self.sources, labels, strict=True)
+        )
 
-    @property
-    def sources(self) -> np.ndarray:
-        """int64 [width]: the variable that each feature describes, or -1 for the whole row."""
-        return np.append(self.described, [-1] * len(ROW_FEATURES))
+    def with_shapes(self, most: int) -> Self:
+        """The same features, without the shape features after the first ``most``."""
+        count = most // BANK_WIDTH
+        variables, centers, *by_bank = self.filters
+        return replace(self, filters=(variables, centers, *(part[:count] for part in by_bank)))
 
     def transform(self, data: Sequences) -> np.ndarray:
         """float32 [rows, width], with NaN where a row has too few measurements for a feature."""
@@ -87,7 +165,9 @@ class Summaries:
         features = np.empty((len(data), self.width), np.float32)
         running(stored, self.windows * _NUDGE, self.described, self.statistics, features)
         whole_row = np.stack([stored.durations(), stored.lengths, stored.waits], axis=1)
-        features[:, len(self.statistics) :] = whole_row
+        features[:, len(self.statistics) : self.width - self.shapes] = whole_row
+        if self.shapes:
+            filters(stored, self.banks, features)
         return features
 
 
@@ -96,41 +176,17 @@ def _stored_rows(data: Sequences) -> StoredRows:
     return StoredRows(cells, len(data.column_names), ticks, unit, firsts, data.lengths, data.waits)
 
 
-def _usefulness(data: Sequences, kinds: tuple[str, ...], prune: bool) -> np.ndarray:
-    """[variables, kinds]: how well a sample of rows supports each statistic; -1 rules it out."""
-    rows = np.random.default_rng(0).permutation(len(data))[:_SAMPLE_ROWS]
-    stored = _stored_rows(data[rows])
-    probes = np.array([OVERALL.index(kind) for kind in ("count", "min", "max")])
-    variables = np.arange(stored.variables)
-    table = np.empty((len(rows), len(variables) * len(probes)), np.float32)
-    running(stored, np.empty(0), variables.repeat(3), np.tile(probes, len(variables)), table)
-    counts, lows, highs = table.reshape(len(rows), -1, 3).transpose(2, 0, 1)
-    varies = np.fmin.reduce(lows) < np.fmax.reduce(highs)
-
-    shares = {n: (counts >= n).mean(0) for n in {1, _NEEDED_BY_OTHERS, *_NEEDED.values()}}
-    usefulness = np.empty((len(variables), len(kinds)))
-    for place, kind in enumerate(kinds):
-        overall = place < len(OVERALL)
-        basic = overall and kind in _BASIC
-        needed = _NEEDED.get(kind, _NEEDED_BY_OTHERS) if overall else _NEEDED_BY_OTHERS
-        share = shares[1] if basic else shares[needed] / 4
-        if kind not in _TIMING:
-            share = share * varies
-        if prune and not basic:
-            share = np.where(share < _LEAST_SHARE / 4, -1, share)
-        usefulness[:, place] = -1 if isinstance(data, Visits) and kind not in _TIMING else share
-    return usefulness
+def _affordable_shapes(rows: int) -> int:
+    """Few rows need many shape features and can afford them. The table stays under 256 MB."""
+    return int(np.clip(2**24 // rows, 1024, 10_240)) if rows <= 2**16 else 0
 
 
 def _rounded(duration: float, has_datetimes: bool) -> float:
     """A duration near this one that reads well in a name."""
-    unit = _unit_of(duration)[1] if has_datetimes else 1
+    units = _SECONDS.values() if has_datetimes else ()
+    unit = next((size for size in units if duration >= size), 1)
     amount = duration / unit
     return float(round(amount) if amount >= 1 else f"{amount:.1g}") * unit
-
-
-def _unit_of(seconds: float) -> tuple[str, int]:
-    return next(((name, size) for name, size in _SECONDS.items() if seconds >= size), ("s", 1))
 
 
 def _window_name(window: float, has_datetimes: bool) -> str:

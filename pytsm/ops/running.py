@@ -4,7 +4,6 @@ A row is a view of stored steps. The kernel serves all rows that share a first s
 a row for each step of a series costs little more than writing its results.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -62,13 +61,16 @@ class StoredRows(NamedTuple):
         durations[rows] += self.elapsed(rows, self.firsts[rows] + self.lengths[rows] - 1)
         return durations
 
-    def in_chunks(self) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
-        """For the references: some rows, and for each of their steps its row and stored step."""
-        chunks = np.cumsum(self.lengths + self.variables) // _REFERENCE_STEPS
-        for rows in np.split(np.arange(len(chunks)), np.flatnonzero(np.diff(chunks)) + 1):
-            owners = np.repeat(rows, self.lengths[rows])
-            places = np.arange(len(owners)) - np.searchsorted(owners, owners)
-            yield rows, owners, self.firsts[owners] + places
+    def steps_of(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For each step of these sorted rows: its row, and its stored step."""
+        owners = np.repeat(rows, self.lengths[rows])
+        places = np.arange(len(owners)) - np.searchsorted(owners, owners)
+        return owners, self.firsts[owners] + places
+
+    def chunks(self) -> list[np.ndarray]:
+        """All rows, in groups that are small enough for a reference to read at once."""
+        chunk = np.cumsum(self.lengths + self.variables) // _REFERENCE_STEPS
+        return np.split(np.arange(len(chunk)), np.flatnonzero(np.diff(chunk)) + 1)
 
 
 def _statistics(
@@ -117,7 +119,8 @@ def running_reference(
 ) -> None:
     """:func:`running` in plain NumPy, which computes each row by itself."""
     durations = stored.durations()
-    for rows, owners, steps in stored.in_chunks():
+    for rows in stored.chunks():
+        owners, steps = stored.steps_of(rows)
         places, columns, values = stored.cells.observed(steps)
         keys = np.searchsorted(rows, owners)[places] * stored.variables + columns
         ages = (durations[owners] - stored.elapsed(owners, steps))[places]

@@ -54,14 +54,14 @@ def test_codes_are_described_by_how_often_and_when():
     np.testing.assert_array_equal(table["a_count"], [2, 0])
     np.testing.assert_array_equal(table["a_since_last"], [22, np.nan])
     np.testing.assert_array_equal(table["b_count_15"], [1, 0])
-    np.testing.assert_array_equal(table["elapsed"], [32, 0])
+    np.testing.assert_array_equal(table["row_duration"], [32, 0])
 
 
 def test_the_commonest_variables_get_the_room():
     rng = np.random.default_rng(0)
     x = rng.normal(size=(40, 10, 300)).astype(np.float32)
     x[..., :-2][rng.random((40, 10, 298)) > 0.01] = np.nan
-    summaries = fitted(Panel.from_array(x), most=100)
+    summaries = fitted(Panel.from_array(x), most_statistics=100)
     assert len(summaries.statistics) == 100
     assert len(summaries.names) == len(summaries.sources) == summaries.width
     assert {"x299_trend", "x298_last"} <= set(summaries.names)

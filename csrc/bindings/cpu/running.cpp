@@ -1,10 +1,10 @@
 #include "cpu/running.h"
 
 #include <algorithm>
-#include <span>
 
 #include "bindings/buffers.h"
 #include "bindings/registry.h"
+#include "cpu/filters.h"
 
 namespace pytsm {
 namespace {
@@ -80,7 +80,38 @@ void run_running(const py::dict& named, const py::dict& sizes, int64_t windows, 
   running::run(problem, threads);
 }
 
-const Bindings bindings([](py::module_& module) { module.def("running", run_running); });
+// Writes the last columns of `features`.
+void run_filters(const py::dict& named, const py::dict& sizes, int64_t banks, int64_t slots,
+                 int64_t stride, int threads) {
+  using namespace filters;
+  const Buffers buffers(named);
+  const StoredRows stored = stored_rows(buffers, sizes);
+  const int64_t width = banks * kThresholds * kFilters;
+  require(0 <= width && width <= stride, "features is too narrow for the filters");
+  const Problem problem{stored,
+                        banks,
+                        slots,
+                        stride,
+                        buffers.required<const int64_t>("variables", slots),
+                        buffers.required<const float>("centers", slots),
+                        buffers.required<const int64_t>("reads", banks),
+                        buffers.required<const int64_t>("dilations", banks),
+                        buffers.required<const int64_t>("skips", banks),
+                        buffers.required<const float>("weights", banks * kTaps * kFilters),
+                        buffers.required<const float>("thresholds", width),
+                        buffers.required<float>("features", stored.rows * stride) + stride - width};
+  require(all_below(problem.variables, slots, stored.variables), "a variable is out of range");
+  require(all_below(problem.reads, banks, slots), "a bank's variable is out of range");
+  require(all_below(problem.dilations, banks, INT64_MAX), "a dilation is negative");
+  require(all_below(problem.skips, banks, INT64_MAX), "a skip is negative");
+  const py::gil_scoped_release released;
+  run(problem, threads);
+}
+
+const Bindings bindings([](py::module_& module) {
+  module.def("running", run_running);
+  module.def("filters", run_filters);
+});
 
 }  // namespace
 }  // namespace pytsm
