@@ -1,6 +1,4 @@
-// The entry point of every native module. The build defines PYTSM_MODULE as the module's name.
+// The entry point of the CUDA module and its emulator. The build defines PYTSM_MODULE as the name.
 #include "bindings/registry.h"
 
-PYBIND11_MODULE(PYTSM_MODULE, module) {
-  for (auto bind : pytsm::Bindings::all()) bind(module);
-}
+PYBIND11_MODULE(PYTSM_MODULE, module) { pytsm::Bindings::add_to(module); }

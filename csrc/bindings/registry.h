@@ -15,6 +15,11 @@ struct Bindings {
 
   explicit Bindings(Binder binder) { all().push_back(binder); }
 
+  static void add_to(py::module_& module) {
+    for (const Binder bind : all()) bind(module);
+  }
+
+ private:
   static std::vector<Binder>& all() {
     static std::vector<Binder> binders;
     return binders;

@@ -1,8 +1,11 @@
 #include "cpu/machine.h"
 
-#include <omp.h>
+#include <chrono>
+#include <numeric>
+#include <vector>
 
 #include "cpu/simd.h"
+#include "cpu/threads.h"
 
 namespace pytsm {
 
@@ -12,14 +15,13 @@ double multiply_add_rate(int threads) {
   // These keep the compiler from folding or dropping the loop.
   static const volatile float unknown = 0.5f;
   [[maybe_unused]] static thread_local volatile float sink;
-  double rate = 0;
-#pragma omp parallel num_threads(threads) reduction(+ : rate)
-  {
+  std::vector<double> rates(std::max(threads, 1));
+  parallel(threads, [&](int thread, int team_size) {
     simd::Floats factor, chains[kChains];
     for (int lane = 0; lane < simd::kLanes; ++lane) factor[lane] = unknown;
     for (simd::Floats& chain : chains) chain = factor * float(unknown);
-#pragma omp barrier
-    const double start = omp_get_wtime();
+    barrier(team_size);
+    const auto start = std::chrono::steady_clock::now();
     for (int round = 0; round < kRounds; ++round) {
 #pragma GCC unroll 12
       for (simd::Floats& chain : chains) chain = chain * factor + factor;
@@ -27,9 +29,10 @@ double multiply_add_rate(int threads) {
     simd::Floats total = {};
     for (const simd::Floats& chain : chains) total += chain;
     sink = simd::sum(total);
-    rate += double(kRounds) * kChains * simd::kLanes / (omp_get_wtime() - start);
-  }
-  return rate;
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    rates[thread] = double(kRounds) * kChains * simd::kLanes / seconds.count();
+  });
+  return std::accumulate(rates.begin(), rates.end(), 0.0);
 }
 
 }  // namespace pytsm

@@ -23,7 +23,9 @@ inline constexpr int kLanes = 4, kRegisters = 16;
 using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Unsigned = uint32_t __attribute__((vector_size(4 * kLanes)));
-using UnalignedFloats = float __attribute__((vector_size(4 * kLanes), aligned(4)));
+// A typedef, because Clang ignores `aligned` in an alias and would emit loads that need alignment.
+typedef Floats UnalignedFloats __attribute__((aligned(4)));
+static_assert(alignof(UnalignedFloats) == alignof(float));
 
 inline Floats splat(float value) { return value - Floats{}; }
 inline Floats load(const float* from) { return *reinterpret_cast<const UnalignedFloats*>(from); }

@@ -21,7 +21,8 @@ def info() -> None:
 
     from pytsm.ops import backends
 
-    sets, chosen = backends.instruction_sets(), backends.choose("cpu")
+    sets = backends.instruction_sets()
+    chosen = backends.choose("cpu") if sets else "reference"
     gpus = [torch.cuda.get_device_name(gpu) for gpu in range(torch.cuda.device_count())]
     cuda, triton = backends.problem("cuda"), backends.problem("triton")
     lines = {
@@ -38,3 +39,5 @@ def info() -> None:
     }
     for name, value in lines.items():
         typer.echo(f"{name:<18}{value}")
+    if not sets:
+        typer.echo(f"\nThe compiled CPU kernels are missing. {backends.remedy('baseline')}")

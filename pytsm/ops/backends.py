@@ -18,11 +18,23 @@ _MODULES = {
     "cuda": "pytsm._cuda",
     "triton": "triton",
 }
+_REINSTALL = "then install pytsm again with pip's --force-reinstall --no-deps --no-cache-dir"
+_GPU_REMEDIES = {
+    "cuda": f"put nvcc 12 or newer on the PATH, set PYTSM_CUDA=ON, {_REINSTALL}",
+    "triton": "run `pip install triton`",
+}
+_CPU_REMEDY = (
+    "install a C++20 compiler and Python's headers (`apt install g++ python3-dev` on Debian or "
+    f"Ubuntu, `xcode-select --install` on macOS), {_REINSTALL}"
+)
 
 
 @functools.cache
 def module(name: str) -> ModuleType:
     """The module behind a name that :func:`choose` returned. Raises ImportError if it is absent."""
+    if name == "avx512" and not module("baseline").has_vector_popcount():
+        # The same float kernels, with a Hamming search that counts bits a word at a time.
+        return importlib.import_module("pytsm._cpu_skylake")
     return importlib.import_module(_MODULES[name])
 
 
@@ -34,6 +46,11 @@ def problem(name: str) -> str | None:
     except ImportError as error:
         return str(error)
     return None
+
+
+def remedy(name: str) -> str:
+    """A sentence that says how to get a backend that cannot be loaded."""
+    return f"To get these kernels, {_GPU_REMEDIES.get(name, _CPU_REMEDY)}."
 
 
 @functools.cache
@@ -80,7 +97,8 @@ def backend(name: str) -> Iterator[None]:
 def _loads_or_warns(name: str) -> bool:
     if reason := problem(name):
         warnings.warn(
-            f"pytsm's {name} kernels did not load ({reason}); using the slower plain-torch path.",
+            f"pytsm's {name} kernels did not load ({reason}), so it takes the slower plain-torch "
+            f"path, which gives the same results. {remedy(name)}",
             RuntimeWarning,
             stacklevel=2,
         )
