@@ -6,19 +6,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from pytsm.nn.dropout import dropout_mask
 from pytsm.nn.grud import GRUD
 from pytsm.nn.least_squares import Attended, LeastSquaresAttention, real_steps
 from pytsm.nn.lstm import LSTM
+from pytsm.ops.filling import fill_forward
 from pytsm.ops.least_squares import ridge_regression
 
 _STATE_GAIN = 4.0  # states lie within [-1, 1] and the ridge shrinks them; heads like unit scale
 _STEP_RIDGE = 1e-3  # of the paper's regression over steps, relative to the size of its basis
-
-
-def fill_forward(x: Tensor) -> Tensor:
-    """Each NaN of ``x`` [B,T,D] takes its variable's last value before it, if there is one."""
-    steps = torch.arange(x.shape[1], device=x.device)[:, None]
-    return x.gather(1, (steps * ~x.isnan()).cummax(1).values)
 
 
 class _FilledLSTM(nn.Module):
@@ -31,9 +27,9 @@ class _FilledLSTM(nn.Module):
         self.dropout = dropout
 
     def forward(self, x: Tensor, filled: Tensor) -> Tensor:
-        inputs = torch.cat([filled.nan_to_num(), ~x.isnan()], 2)
+        inputs = torch.cat([filled.nan_to_num(), x == x], 2)
         if self.training and self.dropout:
-            inputs = inputs * functional.dropout(torch.ones_like(inputs[:, :1]), self.dropout)
+            inputs = inputs * dropout_mask(inputs[:, :1].shape, self.dropout, inputs)
         return self.layers(inputs)
 
 

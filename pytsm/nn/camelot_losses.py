@@ -14,9 +14,12 @@ def cluster_outcome_loss(
     share of each class. The weights go as 1 / prior and sum to 1. They also shift the logits here,
     so that ``outcome_logits`` learn the unweighted probabilities.
     """
-    weights = functional.normalize(1 / prior, p=1, dim=0)
-    costs = -(outcome_logits + weights.log()).log_softmax(1) * weights  # [K,C]
-    return (cluster_logits.softmax(1) * costs.T[targets]).sum(1).mean()
+    shift = prior.log().neg()
+    expected = cluster_logits.softmax(1) @ (outcome_logits + shift).log_softmax(1)  # [B,C]
+    total = functional.nll_loss(
+        expected, targets, shift.softmax(0).to(expected.dtype), reduction="sum"
+    )
+    return total / targets.shape[0]
 
 
 def cluster_balance_loss(cluster_logits: Tensor) -> Tensor:
@@ -38,4 +41,5 @@ def cluster_separation_loss(clusters: Tensor) -> Tensor:
     """
     unit = functional.normalize(clusters, dim=1)
     count = unit.shape[0]
-    return -(unit[:, None] - unit).square().sum() / max(count * (count - 1), 1)
+    # The mean squared distance between two points is twice their variance.
+    return -2 * unit.var(0, correction=int(count > 1)).sum()

@@ -125,30 +125,35 @@ class GAIN(nn.Module):
         static: Tensor | None = None,
     ) -> GAINLosses:
         """The losses of one batch. Steps past a series' length take no part."""
-        real = _real(x, lengths)
-        x = x if lengths is None else torch.where(real, x, torch.nan)
-        shown = scored = observed(x)
+        if lengths is not None:
+            x = torch.where(_real(x, lengths), x, torch.nan)
+        shown = scored = seen = observed(x)
         given = x
         if self.hide_rate:
-            kept = self.generator.hide(x.detach(), self.hide_rate).sign().clamp(min=0)
-            shown, scored, seen = shown * kept, shown * (1 - kept), shown.sum(-1, keepdim=True)
+            kept = self.generator.hide(x.detach(), self.hide_rate) > 0
+            given, shown = torch.where(kept, x, torch.nan), seen * kept
+            scored = seen - shown
             if not self.generator.timed:  # rows that lost little resemble those to be filled
-                scored = scored * ((shown.sum(-1, keepdim=True) + 1) / (seen + 1)) ** 3
-            given = torch.where(kept > 0, x, torch.nan)
+                left = (shown.sum(-1, keepdim=True) + 1) / (seen.sum(-1, keepdim=True) + 1)
+                scored = scored * left**3
         guess = self.guess(given, times, lengths, static)
         truth = self.slots.expand(x).nan_to_num()
         reconstruction = self._reconstruction(guess, truth, scored)
-        discriminator = adversarial = torch.zeros_like(reconstruction)
-        if self.discriminator is not None:
-            filled = self.slots.soften(guess.value).lerp(truth, self.slots.repeat(shown))
-            hint, asked = self.draw_hint(shown)
-            judged = torch.cat([filled, hint], -1)
-            verdict = self.discriminator(judged.detach()).to(x.dtype)
-            mistakes = F.binary_cross_entropy_with_logits(verdict, shown, reduction="none")
-            discriminator = _mean(mistakes, asked * real)
-            verdict = self.discriminator(judged, frozen=True).to(x.dtype)
-            adversarial = _mean((shown - 1) * F.logsigmoid(verdict), asked * real)
-        total = discriminator + adversarial + self.alpha * reconstruction
+        if self.discriminator is None:
+            nothing = torch.zeros_like(reconstruction)
+            return GAINLosses(self.alpha * reconstruction, nothing, nothing, reconstruction)
+
+        filled = self.slots.soften(guess.value).lerp(truth, self.slots.repeat(shown))
+        hint, asked = self.draw_hint(shown)
+        if lengths is not None:
+            asked = asked * _real(x, lengths)
+        asked = asked / asked.sum().clamp(min=1)
+        judged = torch.cat([filled, hint], -1)
+        logits = self.discriminator(judged.detach()).to(x.dtype)
+        discriminator = F.binary_cross_entropy_with_logits(logits, shown, asked, reduction="sum")
+        logits = self.discriminator(judged, frozen=True).to(x.dtype)
+        adversarial = ((shown - 1) * asked * F.logsigmoid(logits)).sum()
+        total = (discriminator + adversarial).add(reconstruction, alpha=self.alpha)
         return GAINLosses(total, discriminator, adversarial, reconstruction)
 
     def draw_hint(self, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -157,19 +162,20 @@ class GAIN(nn.Module):
             return mask * (torch.rand_like(mask) < self.hint_rate), torch.ones_like(mask)
         column = torch.randint(self.input_size, (*mask.shape[:-1], 1), device=mask.device)
         asked = (torch.arange(self.input_size, device=mask.device) == column).to(mask.dtype)
-        return mask * (1 - asked) + 0.5 * asked, asked
+        return mask.addcmul(asked, 0.5 - mask), asked
 
     def _reconstruction(self, guess: Guess, truth: Tensor, scored: Tensor) -> Tensor:
+        """The mean error of the cells [..., D], weighted by ``scored``."""
         errors = self.slots.errors(guess.value, truth, self.generator.timed)
         if guess.code is not None:
-            misses = (guess.code - self.generator.encode(truth)).square().sum(-2)
-            errors = errors + _CODE_WEIGHT * self.slots.reduce(misses)
+            misses = F.mse_loss(guess.code, self.generator.encode(truth), reduction="none")
+            errors = errors.add(misses.sum(-2), alpha=_CODE_WEIGHT)
         if guess.log_error is not None:
-            error = (self.slots.soften(guess.value) - truth).detach().abs() + 1e-3
-            excess = error.log() - guess.log_error
-            pinball = excess.relu() - (1 - ERROR_QUANTILE) * excess
-            errors = errors + _ERROR_WEIGHT * self.slots.reduce(pinball)
-        return _mean(errors, scored)
+            error = (self.slots.soften(guess.value.detach()) - truth.detach()).abs() + 1e-3
+            # The pinball loss, whose minimum lies at the quantile, is this times the quantile.
+            pinball = F.leaky_relu(error.log() - guess.log_error, 1 - 1 / ERROR_QUANTILE)
+            errors = errors.add(pinball, alpha=_ERROR_WEIGHT * ERROR_QUANTILE)
+        return (errors * self.slots.repeat(scored / scored.sum().clamp(min=1))).sum()
 
 
 def _real(x: Tensor, lengths: Tensor | None) -> Tensor:
@@ -179,7 +185,3 @@ def _real(x: Tensor, lengths: Tensor | None) -> Tensor:
     if x.dim() != 3 or lengths.shape != x.shape[:1]:
         raise ValueError("lengths must be [B], for x of shape [B,T,D]")
     return (torch.arange(x.shape[1], device=x.device) < lengths[:, None])[..., None]
-
-
-def _mean(values: Tensor, weights: Tensor) -> Tensor:
-    return (values * weights).sum() / weights.sum().clamp(min=1)

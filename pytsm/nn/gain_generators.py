@@ -13,7 +13,7 @@ from pytsm.nn.linear import Linear
 
 
 class Guess(NamedTuple):
-    """What a generator says of every slot."""
+    """A generator's predictions for every slot."""
 
     value: Tensor  # [..., S] numbers, and logits for classes
     log_error: Tensor | None = None  # [..., S] of an absolute error that is seldom exceeded
@@ -84,7 +84,7 @@ class NoiseGenerator(Generator):
         mask = observed(x)
         noise = 0.01 * torch.rand_like(x) if self.training else 0.005
         output = self.layers(torch.cat([x.nan_to_num() + (1 - mask) * noise, mask], -1))
-        return Guess(torch.where(self.slots.label < 0, output.sigmoid(), output).to(x.dtype))
+        return Guess(torch.where(self.slots.is_number, output.sigmoid(), output).to(x.dtype))
 
 
 class Trunk(nn.Module):
@@ -146,9 +146,9 @@ class TableGenerator(Generator):
                 self.knots[:, slot] = values[torch.searchsorted(mass, levels)]
 
     def encode(self, x: Tensor) -> Tensor:
-        """[..., S] to [..., K, S]: the two knots round a value share a weight of 1."""
-        slopes = 1 / self.knots.diff(dim=0).clamp(min=1e-6)
-        ramps = ((x[..., None, :] - self.knots[:-1]) * slopes).clamp(0, 1)
+        """[..., S] to [..., K, S]: the two knots around a value share a weight of 1."""
+        widths = self.knots.diff(dim=0).clamp(min=1e-6)
+        ramps = ((x[..., None, :] - self.knots[:-1]) / widths).clamp(0, 1)
         inner = ramps[..., :-1, :] - ramps[..., 1:, :]
         return torch.cat([1 - ramps[..., :1, :], inner, ramps[..., -1:, :]], -2)
 

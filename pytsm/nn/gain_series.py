@@ -6,24 +6,34 @@ from torch import Tensor
 
 from pytsm.nn.gain_generators import Generator, Guess, Trunk, compress, observed
 from pytsm.nn.grud import GRUD
+from pytsm.ops.filling import latest_steps
 
 REACH = 48  # steps on each side that a variable's local mean covers
 _FEATURES = 7  # for each variable
 
 
-def _before(x: Tensor, mask: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
-    """Each variable's last value strictly before each step, and 1 / its age; zeros without one."""
-    counts = torch.arange(1, x.shape[1] + 1, device=x.device)[:, None]
-    latest = F.pad((mask.long() * counts).cummax(1).values, (0, 0, 1, -1))  # counts from 1
-    value = F.pad(x, (0, 0, 1, 0)).gather(1, latest)
-    then = F.pad(times, (1, 0), value=-torch.inf)[..., None].expand(-1, -1, x.shape[2])
-    age = (times[..., None] - then.gather(1, latest)).to(x.dtype)
-    return value, 1 / (age + 1e-3)
+def _nearest(x: Tensor, times: Tensor) -> tuple[Tensor, Tensor]:
+    """Each variable's nearest values strictly before and after each step, and 1 / their distance.
+
+    ``x`` is [B,T,D] with NaN, and both results are [2,B,T,D]. They are 0 where there is no value.
+    """
+    x, times = torch.cat([x, x.flip(1)]), torch.cat([times, times.flip(1)])
+    # One step later, with an infinitely old step in front for the variables that have no value yet.
+    earlier, then = F.pad(x, (0, 0, 1, -1)), F.pad(times, (1, -1), value=-torch.inf)
+    latest = latest_steps(earlier == earlier)
+    age = times[..., None] - then[..., None].expand_as(x).gather(1, latest)
+    both = torch.stack([earlier.gather(1, latest), (age.to(x.dtype).abs() + 1e-3).reciprocal()])
+    past, future = both.unflatten(1, (2, -1)).unbind(1)
+    values, nearness = torch.stack([past, future.flip(2)], 1)
+    return values, nearness
 
 
-def _local_sum(x: Tensor) -> Tensor:
-    totals = F.pad(x, (0, 0, REACH + 1, REACH)).cumsum(1)
-    return totals[:, 2 * REACH + 1 :] - totals[:, : -2 * REACH - 1]
+def _local_mean(values: Tensor, mask: Tensor) -> Tensor:
+    """The mean of each variable's values within ``REACH`` steps, without the step's own."""
+    both = torch.stack([values, mask])
+    totals = F.pad(both, (0, 0, REACH + 1, REACH)).cumsum(2)
+    total, count = totals[:, :, 2 * REACH + 1 :] - totals[:, :, : -2 * REACH - 1] - both
+    return total / count.clamp(min=1)
 
 
 class SeriesGenerator(Generator):
@@ -47,11 +57,12 @@ class SeriesGenerator(Generator):
     def hide(self, x: Tensor, rate: float) -> Tensor:
         """Scattered cells in most rows; whole steps, or long runs of a variable, in the others."""
         steps = torch.arange(x.shape[1], device=x.device)[:, None] / x.shape[1]
-        runs = (steps + torch.rand_like(x[:, :1])).frac() - 2 * rate * torch.rand_like(x[:, :1])
-        runs = runs - (torch.rand_like(x[:, :1]) < rate / 4).to(x.dtype)  # the whole variable
-        kind = torch.rand_like(x[:, :1, :1])
-        structured = torch.where(kind < 0.1, torch.rand_like(x[..., :1]) - rate, runs)
-        return torch.where(kind < 0.25, structured, torch.rand_like(x) - rate)
+        start, length, whole = torch.rand(3, len(x), 1, x.shape[2], device=x.device, dtype=x.dtype)
+        runs = (steps + start).frac().sub(length, alpha=2 * rate)
+        runs = runs.masked_fill(whole < rate / 4, -1)
+        scattered, kind = torch.rand_like(x) - rate, torch.rand_like(x[:, :1, :1])
+        structured = torch.where(kind < 0.1, scattered[..., :1], runs)
+        return torch.where(kind < 0.25, structured, scattered)
 
     def forward(
         self,
@@ -72,26 +83,21 @@ class SeriesGenerator(Generator):
             real = steps < lengths[:, None]
             x, clock = torch.where(real[..., None], x, torch.nan), torch.where(real, clock, 0)
         mask, values = observed(x), x.nan_to_num()
-        past, near_past = _before(values, mask, clock)
-        future, near_future = (
-            part.flip(1) for part in _before(values.flip(1), mask.flip(1), -clock.flip(1))
-        )
-        near_past, near_future = near_past.abs(), near_future.abs()  # the padding's clock is 0
-        line = (past * near_past + future * near_future) / (near_past + near_future + 1e-12)
-        mean = (_local_sum(values) - values) / (_local_sum(mask) - mask).clamp(min=1)
-        fresh_past, fresh_future = (near / (near + 0.25) for near in (near_past, near_future))
-        slope = (future - past) * (fresh_past * fresh_future).sign()
+        neighbours, near = _nearest(x, clock)
+        nearness = near.sum(0)
+        line = (neighbours * near).sum(0) / (nearness + 1e-12)
+        fresh = near / (near + 0.25)
+        slope = (neighbours[1] - neighbours[0]) * (fresh[0] * fresh[1]).sign()
+        to_mean, surprise = _local_mean(values, mask) - line, 2 * (values - line) * mask
+        terms = torch.stack([line, to_mean, slope, surprise], -2)
 
-        surprise = 2 * (values - line) * mask
-        soft = [compress(part) for part in (line, mean - line, slope, surprise)]
-        parts = [self.grud(compress(values), times, lengths, mask=mask)[0].to(x.dtype)]
-        parts += [*soft, mask, fresh_past, fresh_future]
+        states = self.grud(compress(values), times, lengths, mask=mask)[0].to(x.dtype)
+        parts = [states, compress(terms).flatten(-2), mask, *fresh]
         if static is not None:
             parts.append(static[:, None].expand(-1, x.shape[1], -1))
-        output = self.trunk(torch.cat(parts, -1)).to(x.dtype)
-        shift, to_line, to_mean, to_slope, log_error = output.chunk(5, -1)
-        value = shift + (1 + to_line) * line + to_mean * (mean - line) + to_slope * slope
+        output = self.trunk(torch.cat(parts, -1)).to(x.dtype).unflatten(-1, (5, -1))
+        shift, weights, log_error = output.split([1, 3, 1], -2)
+        value = line + shift.squeeze(-2) + (weights * terms[..., :3, :]).sum(-2)
         # A random walk's error grows with the root of the time to the nearest values.
-        return Guess(
-            value, log_error - 0.5 * (near_past + near_future + 0.02).clamp(max=8).log() - 0.7
-        )
+        walk = 0.5 * (nearness + 0.02).clamp(max=8).log() + 0.7
+        return Guess(value, log_error.squeeze(-2) - walk)

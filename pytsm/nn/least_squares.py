@@ -67,6 +67,6 @@ class LeastSquaresAttention(nn.Module):
         fitted, coefficients = least_squares_attention(
             states.where(real, 0), x.where(real, torch.nan), self.weight, self.bias, self.ridge
         )
-        logits = self.step_logits[torch.arange(x.shape[1], device=x.device), None]
+        logits = self.step_logits.narrow(0, 0, x.shape[1])[:, None]
         weights = logits.where(real, torch.finfo(logits.dtype).min).softmax(1)
         return Attended((weights * fitted).sum(1), fitted, coefficients)

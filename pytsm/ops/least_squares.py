@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from pytsm.ops import backends
-from pytsm.ops.fused import Buffers, FusedOp
+from pytsm.ops.fused import Buffers, FusedOp, transformed
 
 MIN_RIDGE = 1e-4  # below this, float32 rounding can outweigh the ridge
 
@@ -51,10 +51,35 @@ def ridge_regression(basis: Tensor, target: Tensor, penalty: float | Tensor) -> 
     dual = basis.shape[-2] > basis.shape[-1]  # the same solution from the smaller system
     rows = basis.mT if dual else basis
     identity = torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device)
-    factor = torch.linalg.cholesky_ex(rows @ rows.mT + penalty * identity).L
-    if dual:
-        return (basis @ torch.cholesky_solve(target[..., None], factor)).squeeze(-1)
-    return torch.cholesky_solve(basis @ target[..., None], factor).squeeze(-1)
+    gram = rows @ rows.mT + penalty * identity
+    right = target[..., None] if dual else basis @ target[..., None]
+    if torch.compiler.is_compiling() or transformed():  # these derive a backward pass themselves
+        solution = _substitute(torch.linalg.cholesky_ex(gram).L, right)
+    else:
+        solution = _Solve.apply(gram, right, torch.linalg.cholesky_ex(gram.detach()).L)
+    return (basis @ solution if dual else solution).squeeze(-1)
+
+
+def _substitute(factor: Tensor, right: Tensor) -> Tensor:
+    """What ``torch.cholesky_solve`` gives, without making the host wait for a GPU."""
+    half = torch.linalg.solve_triangular(factor, right, upper=False)
+    return torch.linalg.solve_triangular(factor.mT, half, upper=True)
+
+
+class _Solve(torch.autograd.Function):
+    """Solves ``gram @ solution = right``. Backward is one more solve with the same factor."""
+
+    @staticmethod
+    def forward(ctx: Any, gram: Tensor, right: Tensor, factor: Tensor) -> Tensor:
+        solution = _substitute(factor, right)
+        ctx.save_for_backward(gram, solution, factor)
+        return solution
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        gram, solution, factor = ctx.saved_tensors
+        adjoint = _Solve.apply(gram, gradient, factor)
+        return -adjoint * solution.mT, adjoint, None
 
 
 def _check(states: Tensor, x: Tensor, weight: Tensor, bias: Tensor, ridge: float) -> None:

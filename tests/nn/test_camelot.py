@@ -6,13 +6,14 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from pytsm.nn.camelot import CAMELOT, fill_forward
+from pytsm.nn.camelot import CAMELOT
 from pytsm.nn.camelot_losses import (
     cluster_balance_loss,
     cluster_outcome_loss,
     cluster_separation_loss,
 )
 from pytsm.nn.least_squares import LeastSquaresAttention
+from pytsm.ops.filling import fill_forward
 
 nan = torch.nan
 

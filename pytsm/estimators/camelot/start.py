@@ -18,7 +18,7 @@ from torch import Tensor
 from pytsm.estimators.camelot.grid import GridInputs
 from pytsm.estimators.camelot.rates import Split, held_out_loss, outcome_counts
 from pytsm.features.batch import Batch
-from pytsm.nn.camelot import fill_forward
+from pytsm.ops.filling import fill_forward
 
 _COMPONENTS = 80
 _SAMPLE_ROWS, _SAMPLE_CELLS = 4096, 1 << 25  # what the principal components are found from

@@ -1,15 +1,17 @@
 """What the held-out cells teach: how far to trust a simple fill, and how errors are spread."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Final, NamedTuple, Self
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from pytsm.estimators.gain.columns import Columns, Positions
 from pytsm.estimators.gain.held_out import CellList
 from pytsm.modelfile import storable
 
 _LEVELS = (np.arange(200) + 0.5) / 200  # of the quantiles that are kept of each column's errors
+_SIDES: Final = ("low", "high")
 _ENOUGH = 30  # held-out cells for a column to have errors of its own
 _WEIGHT_SPREAD = 0.25  # how far columns' weights are expected to lie from their common one
 
@@ -84,18 +86,26 @@ class Calibration:
         absent: np.ndarray | None = None,
     ) -> np.ndarray:
         """For cells of column ``at``, their distributions' values at ``levels`` from 0 to 1."""
-        ratios = np.interp(levels, _LEVELS, self.errors[at])
+        ratios = _at_levels(self.errors[at], levels)
         if absent is not None:
-            ratios[absent] = np.interp(levels[absent], _LEVELS, self.absent_errors[at])
-        unranked = columns.unscaled(prediction.value + prediction.error * ratios, at)
+            ratios[absent] = _at_levels(self.absent_errors[at], levels[absent])
+        value, error = prediction
         if columns.distributions is None:
-            return unranked
+            return columns.unscaled(value + error * ratios, at)
         middle, half = _score_interval(columns, at, prediction)
-        ranked = columns.distributions.values_at(at, middle + half * ratios)
-        # Ranks say nothing of a prediction that lies clearly outside the range of training.
-        value = prediction.value.clip(*columns.scaled(columns.limits[:, at], at))
-        outside = np.abs(value - value.clip(*columns.usual[:, at])) > prediction.error / 2
-        return np.where(outside, unranked, ranked)
+        drawn = columns.distributions.values_at(at, middle + half * ratios)
+        # The training values say nothing of a prediction that lies clearly outside their range.
+        value = value.clip(*columns.scaled(columns.limits[:, at], at))
+        far = np.flatnonzero(np.abs(value - value.clip(*columns.usual[:, at])) > error / 2)
+        drawn[far] = columns.unscaled(value[far] + error[far] * ratios[far], at)
+        return drawn
+
+
+def _at_levels(quantiles: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Interpolates between quantiles at evenly spaced levels, without a search."""
+    place = (levels * len(quantiles) - 0.5).clip(0, len(quantiles) - 1.001)
+    below = place.astype(int)
+    return quantiles[below] + (place - below) * np.diff(quantiles)[below]
 
 
 def _error_quantiles(
@@ -108,7 +118,8 @@ def _error_quantiles(
         own = np.flatnonzero(cells.columns == at)
         middle, half = _score_interval(columns, at, prediction.take(own))
         values = columns.unscaled(cells.values[own], at)
-        truth = columns.distributions.scores_of(at, values, rng.random(len(own)))
+        low, high = (ndtr(columns.distributions.scores_of(at, values, side)) for side in _SIDES)
+        truth = ndtri(low + rng.random(len(own)) * (high - low))  # anywhere among its equals
         ratios[at] = (truth - middle) / half
 
     def quantiles(sample: np.ndarray) -> np.ndarray:
@@ -124,8 +135,10 @@ def _score_interval(
     """The middle and the half width, in normal scores, of each prediction's interval."""
     assert columns.distributions is not None
     value = prediction.value.astype(float).clip(*columns.usual[:, at])
-    ends = np.stack([value - prediction.error, value + prediction.error])
-    low, high = columns.distributions.scores_of(at, columns.unscaled(ends, at), np.c_[[0, 1]])
+    low = columns.distributions.scores_of(at, columns.unscaled(value - prediction.error, at), "low")
+    high = columns.distributions.scores_of(
+        at, columns.unscaled(value + prediction.error, at), "high"
+    )
     return (low + high) / 2, np.maximum((high - low) / 2, 1e-9)
 
 

@@ -119,7 +119,9 @@ class Columns:
             x = np.where(
                 np.isnan(median), x, np.sinh((x * spread + median).clip(-largest, largest))
             )
-        return x.astype(float) * self.unit[at] + self.offset[at]
+        values = np.multiply(x, self.unit[at], dtype=float)
+        values += self.offset[at]
+        return values
 
     def encode(self, view: TableView, rows: slice) -> np.ndarray:
         """float32 [rows, columns] of scaled values and class numbers. A new class gives NaN."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -37,24 +37,22 @@ class Distributions:
         return cls(np.concatenate(ranks), np.concatenate(values), offsets)
 
     def _points(self, at: int) -> tuple[np.ndarray, np.ndarray]:
+        """The normal scores and the values of one column's points."""
         own = slice(self.offsets[at], self.offsets[at + 1])
-        return self.ranks[own], self.values[own]
+        return ndtri(_TAIL + (1 - 2 * _TAIL) * self.ranks[own]), self.values[own]
 
-    def scores_of(self, at: int, values: np.ndarray, within: float | np.ndarray) -> np.ndarray:
-        """The normal scores of these values' ranks in column ``at``.
-
-        A repeated value has a range of ranks: ``within`` is 0 for its lowest and 1 for its highest.
-        """
-        ranks, points = self._points(at)
-        distinct, firsts, counts = np.unique(points, return_index=True, return_counts=True)
-        lowest = np.interp(values, distinct, ranks[firsts])
-        highest = np.interp(values, distinct, ranks[firsts + counts - 1])
-        return ndtri(_TAIL + (1 - 2 * _TAIL) * (lowest + within * (highest - lowest)))
+    def scores_of(self, at: int, values: np.ndarray, side: Literal["low", "high"]) -> np.ndarray:
+        """These values' normal scores in column ``at``. ``side`` chooses within a repeated one."""
+        scores, points = self._points(at)
+        changes = points[1:] > points[:-1]
+        chosen = np.append(True, changes) if side == "low" else np.append(changes, True)
+        return np.interp(values, points[chosen], scores[chosen])
 
     def values_at(self, at: int, scores: np.ndarray) -> np.ndarray:
         """The inverse of :meth:`scores_of`. A score beyond either end is reflected there."""
-        ranks = (ndtr(scores) - _TAIL) / (1 - 2 * _TAIL)
-        return np.interp(1 - np.abs(1 - np.abs(ranks)), *self._points(at))
+        end = -ndtri(_TAIL)
+        inside = scores.clip(-end, end)
+        return np.interp(inside - (scores - inside).clip(-end, end), *self._points(at))
 
 
 def quantile_points(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -23,9 +23,9 @@ def summarize(network: GAIN, guess: Guess, sample: torch.Generator | None) -> np
     slots, value = network.slots, guess.value
     if sample is not None and slots.categorical:
         uniform = torch.rand(value.shape, generator=sample).to(value.device)
-        value = value - torch.where(slots.label < 0, 0, (-uniform.log()).log())  # Gumbel noise
+        value = value - torch.where(slots.is_number, 0, (-uniform.log()).log())  # Gumbel noise
     log_error = torch.zeros_like(value) if guess.log_error is None else guess.log_error
-    error = slots.reduce(log_error.clamp(-12, 6).exp())
+    error = slots.greatest(log_error.clamp(-12, 6).exp())
     return torch.stack([slots.choose(value), error]).cpu().numpy()
 
 

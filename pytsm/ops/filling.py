@@ -1,0 +1,15 @@
+"""Carries observed values forward in time."""
+
+import torch
+from torch import Tensor
+
+
+def latest_steps(seen: Tensor) -> Tensor:
+    """For a bool mask [B,T,D], the last step up to each one that is ``seen``, or 0 if none is."""
+    steps = torch.arange(seen.shape[1], device=seen.device)[:, None]
+    return (steps * seen).cummax(1).values
+
+
+def fill_forward(x: Tensor) -> Tensor:
+    """Each NaN of ``x`` [B,T,D] takes its variable's last value before it, if there is one."""
+    return x.gather(1, latest_steps(x == x))
