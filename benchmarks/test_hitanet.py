@@ -12,7 +12,7 @@ from sklearn.pipeline import make_pipeline
 
 import pytsm
 from pytsm import HiTANetClassifier
-from pytsm.estimators.encoders import Encoder
+from pytsm.encoders import Encoder
 from pytsm.metrics import classification_scores
 from pytsm.nn.hitanet import CodeEmbedding
 
@@ -29,7 +29,9 @@ class PlainGRU(Encoder):
         self.gru = torch.nn.GRU(width, width, batch_first=True)
 
     def forward(self, batch):
-        visits = self.codes(batch.codes, batch.offsets).split(batch.lengths.tolist())
+        visits = self.codes(batch.sparse.columns, batch.sparse.offsets).split(
+            batch.lengths.tolist()
+        )
         return self.gru(torch.nn.utils.rnn.pack_sequence(visits, enforce_sorted=False))[1][0]
 
 
@@ -72,7 +74,7 @@ MODELS = {
 
 def share_on_trigger(model, visits):
     """Among patients with the planted code, how often its visit has the top weight."""
-    table = model.explain(visits)
+    table = model.attention_weights(visits)
     planted = table["codes"].str.contains("trigger")
     return planted[table.groupby("row")["fused"].idxmax()].sum() / planted.sum()
 

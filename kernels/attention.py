@@ -12,7 +12,6 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
-
 from pytsm.kernels.ragged import (
     find_tile,
     jit_for_any_batch,

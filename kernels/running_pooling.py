@@ -8,8 +8,6 @@ csrc/cpu/running_pooling.cpp takes the same walk and explains its backward pass.
 
 import triton
 import triton.language as tl
-from torch import Tensor
-
 from pytsm.kernels.ragged import (
     find_sequence,
     jit_for_any_batch,
@@ -18,6 +16,7 @@ from pytsm.kernels.ragged import (
     padded,
     store_vector,
 )
+from torch import Tensor
 
 
 @jit_for_any_batch

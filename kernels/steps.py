@@ -9,7 +9,6 @@ from typing import Any
 
 import triton
 import triton.language as tl
-
 from pytsm.kernels.ragged import launch
 
 BLOCK = tl.constexpr(256)  # lengths or steps taken at a time

@@ -45,7 +45,10 @@ class EstimatorContract:
         "validation_fraction": 0.45,
         "random_state": 1,
     }
-    tested_elsewhere = ("patience", "device", "verbose")
+    tested_elsewhere = (
+        *("patience", "device", "verbose", "allow_absent", "unknown_categories"),
+        *("allow_label_input", "class_weight", "warm_start"),
+    )
 
     def data(self):
         return small_cohort()

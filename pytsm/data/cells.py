@@ -57,6 +57,14 @@ class DenseCells:
         places, columns = np.divmod(cells, max(table.shape[1], 1))
         return places, columns, table.ravel()[cells]
 
+    def presence(self, firsts: np.ndarray, lengths: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        """bool [runs, len(columns)]: whether each run of steps has each of these sorted columns."""
+        table = self.table if len(columns) == self.table.shape[1] else self.table[:, columns]
+        values = table.take(ranges(firsts, lengths), axis=0)
+        present, filled = np.zeros((len(lengths), len(columns)), bool), lengths > 0
+        present[filled] = np.logical_or.reduceat(values == values, offsets_of(lengths[filled])[:-1])
+        return present
+
     def select(self, columns: np.ndarray) -> "Cells":
         """The given columns in their order; -1 gives one that is never observed."""
         steps, width = self.table.shape
@@ -111,6 +119,15 @@ class SparseCells:
         cells, counts = self._locate(steps)
         return np.repeat(np.arange(len(steps)), counts), self.columns[cells], self.values[cells]
 
+    def presence(self, firsts: np.ndarray, lengths: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        starts = self.offsets[firsts]
+        counts = self.offsets[firsts + lengths] - starts
+        present = np.zeros((len(lengths), self.width), bool)
+        present[
+            np.repeat(np.arange(len(lengths)), counts), self.columns[ranges(starts, counts)]
+        ] = 1
+        return present[:, columns]
+
     def select(self, columns: np.ndarray) -> "SparseCells":
         renamed = np.full(self.width + 1, -1, np.int32)  # the spare slot takes the -1 entries
         renamed[columns] = np.arange(len(columns))
@@ -120,7 +137,13 @@ class SparseCells:
         return SparseCells(offsets, moved[kept], self.values[kept], len(columns))
 
     def map(self, function: CellFunction) -> "SparseCells":
-        return replace(self, values=np.asarray(function(self.values, self.columns), np.float32))
+        values = np.asarray(function(self.values, self.columns), np.float32)
+        kept = ~np.isnan(values)
+        if kept.all():
+            return replace(self, values=values)
+        return SparseCells(
+            offsets_of(kept)[self.offsets], self.columns[kept], values[kept], self.width
+        )
 
 
 Cells = DenseCells | SparseCells

@@ -60,3 +60,15 @@ def earlier(ticks: np.ndarray, span: float) -> np.ndarray:
         return ticks - span
     span = min(int(span), np.iinfo(np.int64).max)
     return np.maximum(ticks, np.iinfo(np.int64).min + span) - span
+
+
+def count_until(
+    ticks: np.ndarray, firsts: np.ndarray, lengths: np.ndarray, limits: np.ndarray
+) -> np.ndarray:
+    """How many of each row's steps are no later than its limit, by a binary search of all rows."""
+    low, high = firsts, firsts + lengths
+    for _ in range(int(lengths.max(initial=0)).bit_length()):
+        middle = (low + high) // 2
+        inside = (low < high) & (ticks.take(middle, mode="clip") <= limits)
+        low, high = np.where(inside, middle + 1, low), np.where(inside, high, middle)
+    return low - firsts

@@ -123,7 +123,7 @@ class Panel(Sequences):
 
     def batch(self, rows: Any = None) -> PaddedRows:
         """The rows at these positions or in this slice (by default all), padded to the longest."""
-        steps, padding, times, lengths = self._grid(rows)
+        steps, padding, times, lengths = self.padded_steps(rows)
         shape = *steps.shape, len(self.variables)
         if isinstance(self._cells, DenseCells) and len(self._times):
             x = self._cells.dense(steps.ravel()).reshape(shape)

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pytsm.data import clock, moments, names, windows
-from pytsm.data.cells import Cells, offsets_of, ranges
+from pytsm.data.cells import Cells, SparseCells, merge_repeats, offsets_of, ranges
 from pytsm.data.ids import find_ids
 
 
@@ -204,6 +204,11 @@ class Sequences:
         rows = np.repeat(np.arange(len(self)), self.lengths)[steps]
         return Measurements(rows, steps, columns, values)
 
+    def presence(self, columns: np.ndarray | None = None) -> np.ndarray:
+        """bool [rows, columns]: whether each row has each variable or code, or each given one."""
+        columns = np.arange(len(self.column_names)) if columns is None else columns
+        return self._cells.presence(self._firsts, self.lengths, columns)
+
     def at(self, ids: Any, times: Any, lookback: float | clock.Duration | None = None) -> Self:
         """What was known of these series at these times: a row for each pair, as views.
 
@@ -264,14 +269,7 @@ class Sequences:
         return self.bin_ticks * (1 - 1e-9) if self._times.dtype.kind == "f" else self.bin_ticks
 
     def _count_until(self, limits: np.ndarray) -> np.ndarray:
-        """How many of each row's steps are no later than its limit, by a binary search of all."""
-        ticks = clock.ticks(self._times)
-        low, high = self._firsts, self._firsts + self.lengths
-        for _ in range(int(self.lengths.max(initial=0)).bit_length()):
-            middle = (low + high) // 2
-            inside = (low < high) & (ticks.take(middle, mode="clip") <= limits)
-            low, high = np.where(inside, middle + 1, low), np.where(inside, high, middle)
-        return low - self._firsts
+        return moments.count_until(clock.ticks(self._times), self._firsts, self.lengths, limits)
 
     def elapsed(self) -> np.ndarray:
         """``times`` as float64 since each row's first step; seconds for datetimes."""
@@ -349,6 +347,12 @@ class Sequences:
                 static[:, to] = 0 * self._static[:, siblings[category]]
         return replace(self, _static=static, static_names=wanted)
 
+    def as_sparse(self) -> Self:
+        """The same rows, stored without their gaps. A code that a step repeats holds its count."""
+        steps, width = len(self._times), len(self.column_names)
+        cells = merge_repeats(*self._cells.observed(np.arange(steps)), width, "sum")
+        return replace(self, _cells=SparseCells.of(*cells, steps, width))
+
     def with_static(self, values: np.ndarray, static_names: Sequence[str]) -> Self:
         """The same rows with ``values`` [rows, S] for their static features."""
         static = np.full((len(self._ids), len(static_names)), np.nan, np.float32)
@@ -399,7 +403,7 @@ class Sequences:
     def _in_units(self, ticks: np.ndarray) -> np.ndarray:
         return ticks / clock.NANOSECONDS if self.has_datetimes else ticks.astype(float, copy=False)
 
-    def _grid(self, rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def padded_steps(self, rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """A batch's stored steps, mask of padding and elapsed times, all [B, T], and its lengths.
 
         Padding repeats a row's last step, so times never run backwards. T is at least 1.

@@ -67,7 +67,7 @@ class Visits(Sequences):
 
     def batch(self, rows: Any = None) -> VisitBatch:
         """The rows at these positions or in this slice (by default all)."""
-        steps, padding, times, lengths = self._grid(rows)
+        steps, padding, times, lengths = self.padded_steps(rows)
         real = steps[~padding]
         places, codes, _ = self._cells.observed(real)
         offsets = offsets_of(np.bincount(places, minlength=len(real)))

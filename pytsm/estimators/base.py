@@ -16,10 +16,12 @@ from torch import Tensor, nn
 import pytsm
 from pytsm import modelfile
 from pytsm.data.sequences import Sequences
-from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, check_options
+from pytsm.estimators.options import Count, Fraction, Names, NonNegative, Positive, check_options
 from pytsm.features.scaling import Scaling
+from pytsm.modelfile.codec import OwnModule
 from pytsm.training import distributed
 from pytsm.training.adam import Group
+from pytsm.training.inputs import Inputs
 from pytsm.training.loop import History, train
 from pytsm.training.seeding import seeded
 
@@ -67,6 +69,8 @@ class Estimator(_Declared):
     random_state: int | np.random.RandomState | None = None
     device: str | torch.device = "cpu"
     verbose: bool | None = None
+    allow_absent: Names = ()
+    unknown_categories: Literal["refuse", "ignore"] = "refuse"
 
     def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
         raise NotImplementedError
@@ -79,11 +83,15 @@ class Estimator(_Declared):
         return self._fit_afresh(X, y)
 
     def _fit_afresh(self, X: Any, y: Any, **more: Any) -> Self:
-        """Runs ``_fit(X, y, rng, **more)`` on an unfitted copy, and then becomes that copy."""
+        """Runs ``_fit(X, y, rng, **more)`` on a copy, and then becomes that copy.
+
+        The copy is unfitted, unless the estimator has the option ``warm_start`` and it is set.
+        """
         check_options(type(self), self.get_params(deep=False))
         fresh = copy.copy(self)
-        for name in self._fitted():
-            delattr(fresh, name)
+        if not getattr(self, "warm_start", False):
+            for name in self._fitted():
+                delattr(fresh, name)
         fresh._device = distributed.join(as_device(self.device))
         try:
             seed = int(check_random_state(self.random_state).randint(2**31))
@@ -102,6 +110,16 @@ class Estimator(_Declared):
         if distributed.world_size() > 1:
             distributed.require_same((len(data), modelfile.fingerprint(scaling)))
         return scaling
+
+    def _leeway(self) -> dict[str, Any]:
+        """The options that say what ``Scaling.match`` accepts. They may be set after ``fit``."""
+        leeway = {"allow_absent": self.allow_absent, "unknown_categories": self.unknown_categories}
+        check_options(Estimator, leeway)
+        return leeway
+
+    def _scaled(self, X: Any, scaling: Scaling) -> Inputs:
+        """``X`` compared with the training data, matched to it and scaled."""
+        return Inputs.of(scaling, X, self._device, **self._leeway())
 
     def _start(self) -> Any:
         """Builds ``network_`` on the device, and returns it."""
@@ -129,6 +147,10 @@ class Estimator(_Declared):
         return {k: v for k, v in vars(self).items() if k.endswith("_") and not k.startswith("_")}
 
     def _check_fitted(self) -> None:
+        self.check_fitted()
+
+    def check_fitted(self) -> None:
+        """Raises scikit-learn's ``NotFittedError`` before the first ``fit``."""
         if not self._fitted():
             raise NotFittedError(f"this {type(self).__name__} is not fitted yet; call fit first")
 
@@ -142,7 +164,7 @@ class Estimator(_Declared):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the fitted model to one file, which :func:`pytsm.load` reads."""
-        self._check_fitted()
+        self.check_fitted()
         modelfile.save(self, path)
 
     def stored_state(self) -> dict[str, Any]:
@@ -168,9 +190,9 @@ class Estimator(_Declared):
 
 
 def _portable(options: dict[str, Any]) -> dict[str, Any]:
-    """The options without those that mean nothing in another process."""
+    """The options without those that mean nothing in another process, and without code."""
     return {
-        name: value
+        name: OwnModule(type(value).__name__) if isinstance(value, nn.Module) else value
         for name, value in options.items()
         if name != "device" and not isinstance(value, np.random.RandomState)
     }

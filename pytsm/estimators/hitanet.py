@@ -1,22 +1,22 @@
 """HiTANetClassifier: risk from visit histories, with the visits that mattered."""
 
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 import torch
-from torch import Tensor
 
-from pytsm.data import Visits, as_panel, clock
-from pytsm.data.cells import ranges
-from pytsm.estimators.attention_encoder import AttentionEncoder, Vocabulary
-from pytsm.estimators.classifier import EncoderClassifier
-from pytsm.estimators.encoders import Encoder
+from pytsm.data import Visits, clock
+from pytsm.data.cells import offsets_of, ranges
+from pytsm.data.sequences import Sequences
+from pytsm.encoders import AttentionEncoder, Encoder
+from pytsm.estimators.classifying import Classifying
+from pytsm.estimators.ensemble import Ensemble
 from pytsm.estimators.options import Count, Duration, Fraction, NonNegative, Positive
-from pytsm.features.batch import Batch
-from pytsm.features.scaling import Scaling
+from pytsm.features.vocabulary import Vocabulary
 from pytsm.modelfile import storable
-from pytsm.training.inputs import Inputs
+from pytsm.training.pasts import Pasts
 
 _LAYER_OPTIONS = (
     "heads",
@@ -30,7 +30,7 @@ _LAYER_OPTIONS = (
 
 
 @storable("HiTANetClassifier")
-class HiTANetClassifier(EncoderClassifier):
+class HiTANetClassifier(Ensemble, Classifying):
     """Classifies coded Visits, or a Panel of measurements, with an ensemble of HiTANet networks.
 
     Args:
@@ -42,7 +42,8 @@ class HiTANetClassifier(EncoderClassifier):
         local_time: Add an embedding of its age to each visit.
         global_time: Use the global attention, whose keys are ages.
         time_bias: Let each head learn a decay with the time between two visits.
-        causal: In the transformer, a visit sees no later one.
+        causal: In the transformer, a visit sees no later one. Rows that share a past, as those of
+            ``each_step`` do, are then computed in one pass.
         min_code_count: For Visits: codes in fewer visits share one vector with unseen codes.
         input_dropout: For a Panel, the chance that a series' variable is hidden in training.
         dropout: Inside the transformer.
@@ -63,59 +64,57 @@ class HiTANetClassifier(EncoderClassifier):
     min_code_count: Count = 2
     input_dropout: Fraction = 0.1
     dropout: Fraction = 0.0
-    n_members: Count = 4
     learning_rate: Positive = 3e-3
     weight_decay: NonNegative = 0.5
     patience: Count | Literal["auto"] | None = "auto"
 
-    def _learn_inputs(self, X: Any) -> None:
-        if hasattr(X, "columns"):
-            raise TypeError(
-                "X is a table; read it with pytsm.read_visits or pytsm.read_panel first"
-            )
-        data = X if isinstance(X, Visits) else as_panel(X)
+    _AVERAGING: ClassVar[float] = 0.1
+
+    def _learn_scaling(self, data: Sequences) -> None:
         scale = None
         if self.time_scale is not None:
             scale = clock.duration_ticks(self.time_scale, data.starts, "time_scale")
-            scale /= clock.NANOSECONDS if data.has_datetimes else 1
-        self.scaling_: Scaling = self._fit_scaling(data, scale)
-        self.vocabulary_ = Vocabulary.fit(X, self.min_code_count) if isinstance(X, Visits) else None
-
-    def _inputs(self, X: Any) -> Inputs:
-        return super()._inputs(self.vocabulary_.apply(X) if self.vocabulary_ else X)
+            scale /= data.storage.ticks_per_unit
+        self.scaling_ = self._fit_scaling(data, scale)
+        self.vocabulary_ = (
+            Vocabulary.fit(data, self.min_code_count) if isinstance(data, Visits) else None
+        )
+        self.stepwise_ = self.causal and Pasts.of(data) is not None
 
     def _encoder(self) -> Encoder:
         options = {name: getattr(self, name) for name in _LAYER_OPTIONS}
         if self.time_scale is not None:
             options["time_scale"] = 1.0  # a batch's times are in this unit already
         return AttentionEncoder(
-            self.scaling_, self.width, self.vocabulary_, self.input_dropout, **options
+            self.scaling_,
+            self.width,
+            self.vocabulary_,
+            self.input_dropout,
+            self.stepwise_,
+            **options,
         )
 
-    def _settings(self) -> dict[str, Any]:
-        return {"max_gradient_norm": 1.0, "averaging": 0.1}
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """[N, classes] in the order of ``classes_``, or [N, labels] for a multi-label model."""
+        return self._predictions(X)
 
-    def explain(self, X: Any) -> pd.DataFrame:
+    def attention_weights(self, X: Any) -> pd.DataFrame:
         """How much the model attends to each visit, as the mean over the ensemble.
 
-        The table has a line for each visit, in the order of ``X``: its ``row`` in ``X``, ``id``,
-        ``time``, ``codes`` (for Visits), and the ``local``, ``global`` and ``fused`` weights. Each
-        kind sums to 1 over a row. They show where the model looks, not which way the risk moves.
+        Returns:
+            A line for each visit, in the order of ``X``: its ``row`` in ``X``, ``id``, ``time``,
+            ``codes`` (for Visits), and the ``local``, ``global`` and ``fused`` weights. Each kind
+            sums to 1 over a row. They show where the model looks, not which way the risk moves.
         """
-        self._check_fitted()
-        inputs, parts, done = self._inputs(X), [], 0
-
-        def weigh(batch: Batch) -> Tensor:
-            """Adds the real visits' weights to ``parts``, and returns where each row's begin."""
-            nonlocal done
-            votes = torch.stack([member.encoder.explain(batch)[1] for member in self.network_])
-            lengths = batch.lengths.cpu()
-            parts.append(votes.mean(0).cpu()[torch.arange(votes.shape[2]) < lengths[:, None]])
-            done += len(parts[-1])
-            return done - len(parts[-1]) + lengths.cumsum(0) - lengths
-
-        data, starts = inputs.data, inputs.map(weigh, width=self.network_[0].encoder.width)
-        weights = torch.cat(parts).numpy()[ranges(starts.numpy(), data.lengths)]
+        inputs = replace(self._inputs(X), pasts=None)
+        data, starts = inputs.data, offsets_of(inputs.data.lengths)
+        weights = np.empty((starts[-1], 3), np.float32)
+        for rows in inputs.in_order_of_length(np.arange(len(data)), self.network_[0].width):
+            batch, lengths = inputs.batch(rows), data.lengths[rows]
+            with torch.no_grad():
+                votes = torch.stack([member.encoder.attend(batch)[1] for member in self.network_])
+            real = np.arange(votes.shape[2]) < lengths[:, None]
+            weights[ranges(starts[rows], lengths)] = votes.mean(0).cpu().numpy()[real]
         rows = np.repeat(np.arange(len(data)), data.lengths)
         table = {
             "row": rows,
@@ -125,3 +124,29 @@ class HiTANetClassifier(EncoderClassifier):
         if self.vocabulary_:
             table["codes"] = X.code_text()
         return pd.DataFrame(table | dict(zip(("local", "global", "fused"), weights.T, strict=True)))
+
+    def explain(
+        self, X: Any, target: Any = None, by: Literal["visit", "measurement"] = "visit"
+    ) -> pd.DataFrame:
+        """Which visits, or which codes and measurements, raised or lowered each row's risk.
+
+        Args:
+            X: Rows like those that ``fit`` took.
+            target: The class or label to explain, as in ``Classifier.explain``.
+            by: With ``"measurement"`` the table is that of ``Classifier.explain``.
+
+        Returns:
+            The table of :meth:`attention_weights`, with each visit's ``importance``: what its
+            codes or values add to the log-odds.
+
+        Example:
+            >>> model.explain(visits[0]).nlargest(3, "importance")
+        """
+        if by not in ("visit", "measurement"):
+            raise ValueError(f"by must be 'visit' or 'measurement', not {by!r}")
+        explainer = self._explainer(X, target)
+        if by == "measurement":
+            return explainer.table()
+        visits = self.attention_weights(X)
+        importance = np.bincount(explainer.cells.steps, explainer.credit.measurements, len(visits))
+        return visits.assign(importance=importance.astype(np.float32))

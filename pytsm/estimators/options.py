@@ -1,9 +1,10 @@
 """Types for constructor options, and the check that reads them."""
 
+import functools
 import math
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Annotated, Any, Literal
@@ -35,6 +36,16 @@ Positive = Annotated[float, Rule("a number above 0", lambda v: number(v) and v >
 NonNegative = Annotated[float, Rule("a number from 0", lambda v: number(v) and v >= 0)]
 Fraction = Annotated[float, Rule("at least 0 and below 1", lambda v: number(v) and 0 <= v < 1)]
 Duration = Annotated[str, Rule("a duration such as '4h'", lambda v: isinstance(v, clock.Duration))]
+Names = Annotated[
+    Sequence[str],
+    Rule(
+        "a list of names",
+        lambda v: (
+            isinstance(v, str)
+            or (isinstance(v, list | tuple) and all(isinstance(n, str) for n in v))
+        ),
+    ),
+]
 
 
 def rule_for(kind: Any) -> Rule:
@@ -55,9 +66,15 @@ def rule_for(kind: Any) -> Rule:
     return Rule("anything", lambda v: True)
 
 
-def check_options(owner: type, options: dict[str, Any]) -> None:
+@functools.cache
+def rules_of(owner: type) -> dict[str, Rule]:
+    """The rule of each option that a class declares."""
     hints = typing.get_type_hints(owner, include_extras=True)
+    return {name: rule_for(kind) for name, kind in hints.items()}
+
+
+def check_options(owner: type, options: dict[str, Any]) -> None:
     for name, value in options.items():
-        rule = rule_for(hints.get(name))
-        if not rule.holds(value):
+        rule = rules_of(owner).get(name)
+        if rule and not rule.holds(value):
             raise ValueError(f"{name} must be {rule.text}, not {value!r}")

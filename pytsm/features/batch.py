@@ -9,13 +9,26 @@ from pytsm.ops.sparse import SparseValues
 
 @dataclass(frozen=True)
 class Batch:
-    """B scaled series, padded to T steps, as tensors on one device."""
+    """R rows of B scaled series, padded to T steps, as tensors on one device.
 
+    Usually each row is its own series, so R is B. For a causal encoder, rows that share a past
+    are given as one series, and ``owners`` and ``ends`` say how far each row reaches in it.
+    """
+
+    # For each series
     values: Tensor | SparseValues  # see ``x`` and ``sparse``; a code of Visits has the value 1
-    width: int  # D: the number of variables or codes
-    times: Tensor  # float64 [B, T] since each series' first step, in the model's unit of time
+    times: Tensor  # float64 [B, T] since the series' first step, in the model's unit of time
     lengths: Tensor  # int64 [B]
     static: Tensor  # float32 [B, S], without NaN
+    # For each row
+    rows: Tensor  # int64 [R]: its position in the data
+    summaries: Tensor  # float32 [R, F], scaled and without NaN; F is 0 if the model has none
+    waits: Tensor  # float32 [R, 1]: the scaled wait since its last step; [R, 0] if none was learned
+    owners: Tensor | None  # int64 [R]: its series, where rows share them
+    ends: Tensor | None  # int64 [R]: its number of steps, where rows share them
+    # Known on the host, so that a GPU is not waited for
+    width: int  # D: the number of variables or codes
+    step_count: int  # the sum of ``lengths``
 
     @property
     def x(self) -> Tensor:

@@ -9,6 +9,8 @@ import numpy as np
 
 from pytsm.data import Panel, as_panel, names
 from pytsm.data.sequences import Sequences
+from pytsm.features.profile import Profile
+from pytsm.features.static import match_static
 from pytsm.modelfile import storable
 
 _SAMPLE_STEPS = 2_000_000  # quantiles are taken over at most this many steps
@@ -32,11 +34,14 @@ class RobustScaler:
     @classmethod
     def fit(cls, columns: Sequence[np.ndarray]) -> Self:
         """From each column's observed values."""
+        return cls.of_sorted([np.sort(values) for values in columns])
+
+    @classmethod
+    def of_sorted(cls, columns: Sequence[np.ndarray]) -> Self:
         center = np.full(len(columns), np.nan, np.float32)
         spread = np.ones(len(columns), np.float32)
         for place, values in enumerate(columns):
             if len(values):
-                values = np.sort(values)
                 low, middle, high = (float(values[int(q * len(values))]) for q in (0.1, 0.5, 0.9))
                 width = (high - low) / 2.563 or values.std(dtype=float)  # 1 for a unit normal
                 center[place], spread[place] = (
@@ -69,6 +74,8 @@ class Scaling:
     has_datetimes: bool
     time_scale: float  # one unit of a batch's times, in the data's unit (seconds for datetimes)
     duration: float  # of a typical row, in units of time_scale
+    wait: float  # a typical wait for the prediction time, in the data's unit; 0 if waits were alike
+    profile: Profile | None  # None in models saved by 0.1.0
 
     @classmethod
     def fit(cls, data: Sequences, time_scale: float | None = None) -> Self:
@@ -78,19 +85,27 @@ class Scaling:
         variables: tuple[str, ...] = ()
         observed = []
         if isinstance(data, Panel):
-            variables, observed = data.variables, data.observed(_SAMPLE_STEPS)
+            variables = data.variables
+            observed = [np.sort(values) for values in data.observed(_SAMPLE_STEPS)]
         static = data.static[np.unique(data.groups, return_index=True)[1]]
+        known_static = [np.sort(column[~np.isnan(column)]) for column in static.T]
+        values = RobustScaler.of_sorted(observed)
+        # An occurrence, which is always 1, must stand out from what a gap is filled with.
+        values.center[[len(seen) > 0 and seen[0] == seen[-1] == 1 for seen in observed]] = 0
+        waits = data.waits[data.lengths > 0]
         step, duration = _typical_times(data)
         time_scale = time_scale or max(step, duration / _MAX_DURATION)
         return cls(
             variables=variables,
-            values=RobustScaler.fit(observed),
+            values=values,
             static_names=data.static_names,
-            static=RobustScaler.fit([column[~np.isnan(column)] for column in static.T]),
+            static=RobustScaler.of_sorted(known_static),
             static_gappy=np.isnan(static).any(axis=0),
             has_datetimes=data.has_datetimes,
             time_scale=float(time_scale),
             duration=duration / time_scale,
+            wait=float(waits.mean()) if np.ptp(waits) > 1e-6 * waits.max() else 0.0,
+            profile=Profile.fit(data, observed, known_static),
         )
 
     @property
@@ -98,35 +113,50 @@ class Scaling:
         """The width of a batch's ``static``: the features, then flags for unknown ones."""
         return len(self.static_names) + int(self.static_gappy.sum())
 
-    def match(self, X: Any) -> Any:
-        """``X`` with the training data's variables and static features, unscaled."""
+    @property
+    def wait_size(self) -> int:
+        """The width of a batch's ``waits``."""
+        return int(self.wait > 0)
+
+    @property
+    def presence(self) -> np.ndarray | None:
+        """The share of training rows that had each variable, if the model remembers it."""
+        return None if self.profile is None else self.profile.presence
+
+    def match(
+        self, X: Any, allow_absent: Sequence[str] = (), unknown_categories: str = "refuse"
+    ) -> Any:
+        """``X`` with the training data's variables and static features, unscaled.
+
+        This is where new data is compared with the training data; see ``Estimator``'s options.
+        """
         data = X
         if self.variables:
             if isinstance(X, Panel):
                 _check_variables(X.variables, self.variables)
             data = as_panel(X, self.variables)
         if data.has_datetimes != self.has_datetimes and data.lengths.any():
-            fitted, given = ("datetimes", "numbers")[:: 1 if self.has_datetimes else -1]
+            fitted = "datetimes" if self.has_datetimes else "numbers"
+            given = "datetimes" if data.has_datetimes else "numbers"
             raise ValueError(
                 f"the model was fitted on times that are {fitted}, and those of X are {given}; "
                 f"pass a Panel whose times are {fitted}"
             )
-        wanted, present = (
-            list(dict.fromkeys(name.partition("=")[0] for name in side.static_names))
-            for side in (self, data)
-        )
-        absent = np.array(wanted, object)[names.positions(wanted, present) < 0]
-        if len(absent):
-            raise ValueError(
-                f"X lacks the static features {names.preview(absent)}, which the model was fitted "
-                "on; add them, with NaN where they are unknown"
-            )
-        return data.select_static(self.static_names)
+        data = match_static(data, self.static_names, unknown_categories == "refuse")
+        if self.profile is not None:
+            self.profile.compare(data, allow_absent)
+        return data
 
     def scaled_static(self, data: Sequences) -> np.ndarray:
         """float32 [rows, static_size] of matched ``data``, without NaN."""
         static = np.nan_to_num(self.static.transform(data.static))
         return np.hstack([static, np.isnan(data.static)[:, self.static_gappy]])
+
+    def scaled_waits(self, data: Sequences) -> np.ndarray:
+        """float32 [rows, wait_size]."""
+        if not self.wait:
+            return np.empty((len(data), 0), np.float32)
+        return np.log1p(data.waits / self.wait).astype(np.float32)[:, None]
 
 
 def _typical_times(data: Sequences) -> tuple[float, float]:

@@ -154,3 +154,11 @@ def decode(value: Any, tensors: dict[str, Tensor]) -> Any:
         case "record":
             return Record(content[0], dict(zip(*content[1], strict=True)))
     return _AS_TEXT[kind][1](content)
+
+
+@storable("OwnModule")
+@dataclasses.dataclass(frozen=True)
+class OwnModule:
+    """Stands in a file for a user's torch module. Its weights are stored, but not its code."""
+
+    name: str

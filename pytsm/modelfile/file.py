@@ -78,8 +78,43 @@ def _read(path: Path) -> tuple[dict[str, Tensor], int]:
     return tensors, int(metadata["version"])
 
 
-def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Any:
-    """The model that ``model.save(path)`` wrote, on ``device``. No code in the file is run."""
+class _EncoderError(Exception):
+    """The ``encoder`` given to ``load`` does not go with the file."""
+
+
+def _supply_encoder(state: dict[str, Any], encoder: torch.nn.Module | None) -> None:
+    stored = state["fitted"]["options_"].get("encoder")
+    if isinstance(stored, codec.OwnModule) and encoder is None:
+        raise _EncoderError(
+            f"was fitted with your own encoder; pass one like it, as in "
+            f"pytsm.load(path, encoder={stored.name}(...))"
+        )
+    if encoder is not None and not isinstance(stored, codec.OwnModule):
+        raise _EncoderError("was not fitted with your own encoder; leave encoder out")
+    for options in (state["options"], state["fitted"]["options_"]):
+        if isinstance(options.get("encoder"), codec.OwnModule):
+            options["encoder"] = encoder
+
+
+def load(
+    path: str | os.PathLike[str],
+    device: str | torch.device = "cpu",
+    encoder: torch.nn.Module | None = None,
+) -> Any:
+    """Opens a model that ``model.save(path)`` wrote. No code in the file is run.
+
+    Args:
+        path: The file.
+        device: Where the model goes, wherever it was fitted.
+        encoder: For a model that was fitted with your own encoder, a module like that one. The
+            file holds its weights, but not its code.
+
+    Returns:
+        The fitted estimator.
+
+    Example:
+        >>> model = pytsm.load("risk.pytsm")
+    """
     tensors, version = _read(Path(path).expanduser())
     try:
         manifest = codec.decode(json.loads(tensors.pop("manifest").numpy().tobytes()), tensors)
@@ -87,7 +122,11 @@ def load(path: str | os.PathLike[str], device: str | torch.device = "cpu") -> An
         if stored.tag in pytsm.__all__:
             getattr(pytsm, stored.tag)  # imports the class, and the records that it stores
         model = codec.class_of(stored.tag)()
-        model.restore_state(codec.build(stored.fields))
+        state = codec.build(stored.fields)
+        _supply_encoder(state, encoder)
+        model.restore_state(state)
+    except _EncoderError as error:
+        raise ValueError(f"{path} {error}") from None
     except (KeyError, TypeError, ValueError, RuntimeError, AttributeError) as error:
         raise ValueError(
             f"{path} holds a model that this pytsm cannot rebuild ({error!r}); upgrade pytsm, or "

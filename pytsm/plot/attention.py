@@ -19,11 +19,11 @@ __all__ = ["attention"]
 def attention(
     model: "HiTANetClassifier", X: Any, row: int = 0, top: int = 3, ax: Axes | None = None
 ) -> Figure:
-    """The weights of ``model.explain`` over time, for one ``row`` of ``X``.
+    """The weights of ``model.attention_weights`` over time, for one ``row`` of ``X``.
 
     For Visits, the ``top`` heaviest are numbered and listed with their codes.
     """
-    visits = model.explain(X[[row]])
+    visits = model.attention_weights(X[[row]])
     if visits.empty:
         raise ValueError(f"row {row} of X has no visits to draw")
     times, label = visits["time"], "Time"

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from pytsm.modelfile import storable
+from pytsm.progress import progress
 from pytsm.training import distributed
 from pytsm.training.adam import Adam, Group
-from pytsm.training.progress import progress
 from pytsm.training.seeding import draw_seed, seeded
 
 B = TypeVar("B")

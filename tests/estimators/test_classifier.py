@@ -7,7 +7,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, cross_val_score
 
 import pytsm
-from pytsm.estimators.classifier import EncoderClassifier
+from pytsm.estimators.ensemble import Ensemble
 from tests.estimator_contract import small_cohort
 
 PANEL, Y = small_cohort(120)
@@ -77,13 +77,13 @@ def test_bad_labels(y, message):
 
 @pytest.fixture
 def splits(monkeypatch):
-    seen, fit_member = [], EncoderClassifier._fit_member
+    seen, fit_member = [], Ensemble._fit_member
 
-    def record(self, member, inputs, targets, training, validation, rng):
-        seen.append((training, validation))
-        return fit_member(self, member, inputs, targets, training, validation, rng)
+    def record(self, number, training, validation, rng):
+        seen.append((training.rows, validation.rows))
+        return fit_member(self, number, training, validation, rng)
 
-    monkeypatch.setattr(EncoderClassifier, "_fit_member", record)
+    monkeypatch.setattr(Ensemble, "_fit_member", record)
     return seen
 
 

@@ -74,7 +74,7 @@ def test_explain_lists_every_visit_in_order_whatever_the_batches(model, cohort, 
     visits = cohort[0][[7, 2, 30, 2]]
     monkeypatch.setattr("pytsm.training.inputs._PREDICTION_ROWS", 3)
     table = model.explain(visits)
-    assert list(table) == ["row", "id", "time", "codes", *WEIGHTS]
+    assert list(table) == ["row", "id", "time", "codes", *WEIGHTS, "importance"]
     np.testing.assert_array_equal(table["id"], np.repeat([7, 2, 30, 2], visits.lengths))
     np.testing.assert_array_equal(table["time"], visits.times)
     np.testing.assert_allclose(table.groupby("row")[WEIGHTS].sum(), 1, atol=1e-5)
@@ -87,7 +87,7 @@ def test_explain_takes_panels_windows_and_arrays():
     panel, y = small_cohort()
     windows = panel.windows(3, 1)
     table = tiny().fit(panel, y).explain(windows)
-    assert list(table) == ["row", "id", "time", *WEIGHTS]
+    assert list(table) == ["row", "id", "time", *WEIGHTS, "importance"]
     np.testing.assert_array_equal(table["id"], np.repeat(windows.ids, 3))
     x = np.asarray(panel)
     assert tiny().fit(x, y).explain(x[:2])["time"].tolist() == 2 * list(range(8))

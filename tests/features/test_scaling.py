@@ -51,9 +51,9 @@ def test_variables_are_matched_by_name():
     torch.testing.assert_close(
         vars(batch(scaling, shuffled)), vars(batch(scaling, panel)), equal_nan=True
     )
-    assert batch(scaling, panel.select(["a", "c"])).x[..., 1].isnan().all()
+    assert batch(scaling, panel[:9].select(["a", "c"])).x[..., 1].isnan().all()
     with pytest.warns(UserWarning, match="lacks the variables 'b'.* has 'bb'"):
-        batch(scaling, panel.with_values(panel.values, ["a", "bb", "c"]))
+        batch(scaling, panel[:9].with_values(panel[:9].values, ["a", "bb", "c"]))
 
 
 def test_unknown_static_features_are_flagged():

@@ -20,7 +20,8 @@ from pytsm.estimators.camelot.start import (
     starting_clusters,
     trajectories,
 )
-from pytsm.estimators.classifier import Classifier, labels_for
+from pytsm.estimators.classifying import Classifying
+from pytsm.estimators.labelled import Examples
 from pytsm.estimators.options import Count, Duration, Fraction, NonNegative, Positive, Rule, number
 from pytsm.features.scaling import Scaling
 from pytsm.metrics.classification import indicators
@@ -35,14 +36,13 @@ from pytsm.nn.camelot_losses import (
 from pytsm.ops.least_squares import MIN_RIDGE
 from pytsm.training import distributed
 from pytsm.training.adam import Group
-from pytsm.training.inputs import Inputs
 from pytsm.training.loop import History
 
 Ridge = Annotated[float, Rule(f"a number from {MIN_RIDGE}", lambda v: number(v) and v >= MIN_RIDGE)]
 
 
 @storable("CAMELOTClassifier")
-class CAMELOTClassifier(Classifier):
+class CAMELOTClassifier(Classifying):
     """Sorts series into clusters, and predicts the outcome from the cluster alone.
 
     Args:
@@ -99,7 +99,7 @@ class CAMELOTClassifier(Classifier):
 
     def _inputs(self, X: Any) -> GridInputs:
         self._check_fitted()
-        return self.grid_.apply(Inputs.of(self.scaling_, X, self._device))
+        return self.grid_.apply(self._scaled(X, self.scaling_))
 
     def _embeddings(self, inputs: GridInputs, rows: np.ndarray | None = None) -> Tensor:
         def embed(batch: Any) -> Tensor:
@@ -114,17 +114,19 @@ class CAMELOTClassifier(Classifier):
     def _clusters(self, inputs: GridInputs) -> np.ndarray:
         return self._cluster_logits(inputs).argmax(1).numpy()
 
-    def _fit(self, X: Any, y: Any, rng: np.random.Generator, groups: Any = None) -> None:
-        panel = as_panel(X)
+    def _learn(self, examples: Examples, held: Examples | None, rng: np.random.Generator) -> None:
+        if held is not None or examples.weights is not None:
+            raise ValueError("CAMELOTClassifier takes no weights and no eval_set")
+        panel = as_panel(examples.data)
         self.scaling_: Scaling = self._fit_scaling(panel)
         self.grid_: Grid = Grid.fit(panel, self.step, self.n_steps)
-        targets = self._learn_labels(X, y)
+        targets = torch.tensor(examples.targets, device=self._device)
         if self.multilabel_:
             raise ValueError("y must be one column of classes; join several labels into one")
         if len(panel) < self.n_clusters:
             raise ValueError(f"n_clusters={self.n_clusters} is more than X's {len(panel)} series")
         inputs = self._inputs(panel)
-        split = self._splits(self._groups(X, panel, groups), targets, rng)[0]
+        split = self._splits(examples, rng)[0]
         self.history_: list[History] = []
         self._fit_stages(self._start(), inputs, targets, split, rng)
         self._describe_clusters(inputs, targets.cpu().numpy(), split)
@@ -163,7 +165,7 @@ class CAMELOTClassifier(Classifier):
             self.history_.append(history)
 
         def risk_loss(embedding: Tensor, rows: Any) -> Tensor:
-            return self._loss(network.predictor(embedding), targets[rows])
+            return functional.cross_entropy(network.predictor(embedding), targets[rows])
 
         def start_loss(embedding: Tensor, rows: Any) -> Tensor:
             anchor = functional.cross_entropy(network.identifier(embedding), start[rows])
@@ -283,7 +285,7 @@ class CAMELOTClassifier(Classifier):
         Separation is that of the scaled series on the grid, so other methods can be compared.
         """
         inputs = self._inputs(X)
-        places = indicators(labels_for(X, y), self.classes_).argmax(1)
+        places = indicators(self.targets_for(X, y), self.classes_).argmax(1)
         clusters, counts = self._clusters(inputs), self.cluster_counts_.sum(0)
         series = inputs.map(lambda batch: trajectories(inputs, batch).cpu()).numpy()
         return {

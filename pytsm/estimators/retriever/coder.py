@@ -6,14 +6,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pytsm.data import Visits, as_panel
+from pytsm.data import Visits, as_panel, match_labels
 from pytsm.data.sequences import Sequences
-from pytsm.estimators.attention_encoder import AttentionEncoder, Vocabulary
+from pytsm.encoders import EncoderName, named_encoder
 from pytsm.estimators.base import Estimator
-from pytsm.estimators.classifier import labels_for
-from pytsm.estimators.encoders import Encoder, GRUDEncoder
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, whole
-from pytsm.estimators.retriever.encoders import CorrelationEncoder, PanelSketch, VisitSketch
+from pytsm.estimators.retriever.encoders import PanelSketch, VisitSketch
 from pytsm.estimators.retriever.network import CodeNetwork
 from pytsm.estimators.retriever.objective import (
     Neighbours,
@@ -25,6 +23,7 @@ from pytsm.estimators.retriever.objective import (
     similar_pairs,
 )
 from pytsm.features.scaling import Scaling
+from pytsm.features.vocabulary import Vocabulary
 from pytsm.metrics.retrieval import hamming_distances, mean_average_precision
 from pytsm.training.batching import validation_splits
 from pytsm.training.inputs import Inputs
@@ -47,7 +46,7 @@ def pack(values: np.ndarray) -> np.ndarray:
 
 def classes_of(X: Any, y: Any) -> np.ndarray:
     """Each row's class as a number, or float32 [N, labels] of 0 and 1."""
-    labels = labels_for(X, y)
+    labels = match_labels(X, y)
     if labels.ndim == 2:
         if not np.isin(labels, (0, 1)).all():
             raise ValueError("y has several columns, so each must hold only 0 and 1")
@@ -61,7 +60,7 @@ class Coder(Estimator):
     """:class:`Retriever` describes the options."""
 
     bits: Bits = 64
-    encoder: Literal["auto", "grud", "joint", "attention", "none"] = "auto"
+    encoder: EncoderName | Literal["none"] = "auto"
     hidden_size: Count = 64
     loss: Literal["root_rank", "triplet", "pairwise"] = "root_rank"
     rank_power: Positive = 0.3
@@ -77,17 +76,14 @@ class Coder(Estimator):
 
     def _build(self) -> CodeNetwork:
         scaling, vocabulary, size = self.scaling_, self.vocabulary_, self.hidden_size
-        encoder: Encoder | None = None
-        if self.encoder == "attention" or (self.encoder == "auto" and vocabulary):
-            encoder = AttentionEncoder(scaling, size, vocabulary, heads=1 if size % 4 else 4)
-        elif vocabulary and self.encoder != "none":
-            raise ValueError(f"encoder={self.encoder!r} reads Panels; for Visits use 'attention'")
-        elif self.encoder == "joint":
-            encoder = CorrelationEncoder(scaling, size)
-        elif self.encoder != "none":
-            encoder = GRUDEncoder(scaling, size, dropout=self.dropout_ / 2)
+        if vocabulary and self.encoder == "grud":
+            raise ValueError("encoder='grud' reads Panels here; for Visits use 'attention'")
+        name = "summary" if self.encoder == "none" else self.encoder
+        encoder = named_encoder(name, scaling, vocabulary, size, self.dropout_ / 2)
         sketch = VisitSketch(scaling, len(vocabulary.codes)) if vocabulary else PanelSketch(scaling)
-        return CodeNetwork(encoder, sketch, self.bits, self.detail_bits_, self.dropout_)
+        return CodeNetwork(
+            encoder, sketch, self.bits, self.detail_bits_, self.dropout_, scaling.static_size
+        )
 
     def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
         data = X if isinstance(X, Visits) else as_panel(X)
@@ -152,7 +148,7 @@ class Coder(Estimator):
 
     def _inputs(self, X: Any) -> Inputs:
         data = self.vocabulary_.apply(X) if self.vocabulary_ else X
-        return Inputs.of(self.scaling_, data, self._device)
+        return self._scaled(data, self.scaling_)
 
     def embed(self, X: Any) -> np.ndarray:
         """float32 [N, bits] between -1 and 1: the numbers whose signs are the codes."""

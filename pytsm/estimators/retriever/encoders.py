@@ -4,26 +4,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pytsm.estimators.encoders import Encoder
+from pytsm.encoders import Encoder
 from pytsm.features.batch import Batch
 from pytsm.features.scaling import Scaling
-from pytsm.nn.joint import JointEncoder
 from pytsm.nn.summary import summarize
 
 _CODE_FEATURES = 256
 _SHAPE_WEIGHT = 2.5  # or the detail bits would tell series apart, but not the windows of one
-
-
-class CorrelationEncoder(Encoder):
-    """The LSTM and correlation CNN of the joint binary embedding, beside the static features."""
-
-    def __init__(self, scaling: Scaling, hidden_size: int) -> None:
-        super().__init__()
-        self.layer = JointEncoder(len(scaling.variables), hidden_size)
-        self.width = self.layer.output_size + scaling.static_size
-
-    def forward(self, batch: Batch) -> Tensor:
-        return torch.cat([self.layer(batch.x, batch.lengths), batch.static], 1)
 
 
 class PanelSketch(Encoder):

@@ -16,7 +16,7 @@ from pytsm.estimators.retriever.coder import Coder
 from pytsm.estimators.retriever.sharding import ShardedArchive
 from pytsm.index import Batch, HammingIndex
 from pytsm.modelfile import fingerprint, storable
-from pytsm.training.progress import progress
+from pytsm.progress import progress
 
 _CHUNK_ROWS = 1 << 15  # embedded at a time
 

@@ -8,7 +8,7 @@ the hits within it.
 import torch
 from torch import Tensor, nn
 
-from pytsm.estimators.encoders import Encoder
+from pytsm.encoders import Encoder
 from pytsm.features.batch import Batch
 from pytsm.nn.linear import Linear
 
@@ -25,14 +25,21 @@ class CodeNetwork(nn.Module):
     thresholds: Tensor
 
     def __init__(
-        self, encoder: Encoder | None, sketch: Encoder, bits: int, detail_bits: int, dropout: float
+        self,
+        encoder: Encoder | None,
+        sketch: Encoder,
+        bits: int,
+        detail_bits: int,
+        dropout: float,
+        static_size: int,
     ) -> None:
         super().__init__()
         self.encoder, self.sketch = encoder, sketch
-        self.width = max(encoder.width if encoder else 0, _WIDTH // 4)
+        encoded = encoder.width + static_size if encoder else 0
+        self.width = max(encoded, _WIDTH // 4)
         self.head = nn.Sequential(
             nn.Dropout(dropout),
-            Linear(sketch.width + (encoder.width if encoder else 0), _WIDTH),
+            Linear(sketch.width + encoded, _WIDTH),
             nn.ReLU(),
             nn.Dropout(dropout / 2),
             Linear(_WIDTH, bits - detail_bits, bias=False),
@@ -60,7 +67,9 @@ class CodeNetwork(nn.Module):
 
     def _head_inputs(self, batch: Batch, features: Tensor) -> Tensor:
         features = features * self.scale
-        return features if self.encoder is None else torch.cat([self.encoder(batch), features], 1)
+        if self.encoder is None:
+            return features
+        return torch.cat([self.encoder(batch), batch.static, features], 1)
 
     def fit_sketch(self, features: Tensor) -> None:
         """Sets the features' scaling and the detail bits from a sample [N, sketch.width]."""

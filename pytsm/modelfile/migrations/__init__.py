@@ -7,6 +7,7 @@ lists its migrations as ``MIGRATIONS = {(version that it makes, tag): function}`
 
 from pytsm.modelfile.codec import Record, map_records
 from pytsm.modelfile.migrations import camelot, features, gain, history, retriever, supervised
+from pytsm.modelfile.migrations.edits import add_options
 
 VERSION = 2
 
@@ -23,5 +24,7 @@ def migrate(model: Record, version: int) -> Record:
                     migration(record.fields)
             return record
 
+        if target == 2:  # for every estimator, users' subclasses too
+            add_options(model.fields, allow_absent=(), unknown_categories="refuse")
         model = map_records(model, upgrade)
     return model

@@ -1,13 +1,12 @@
 """Progress bars on stderr."""
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-from pytsm.training import distributed
 
 _REFRESH_SECONDS = 0.1
 
@@ -18,11 +17,12 @@ def progress(
 ) -> Iterator[Callable[[float, str], None]]:
     """Yields ``report(completed, note)``, which is cheap enough to call on every step.
 
-    With ``verbose=None`` the bar shows in terminals and notebooks only.
+    With ``verbose=None`` the bar shows in terminals and notebooks only. Under torchrun, only the
+    first process shows it.
     """
     console = Console(stderr=True)
     shown = (console.is_terminal or console.is_jupyter) if verbose is None else verbose
-    if not shown or distributed.rank():
+    if not shown or os.environ.get("RANK", "0") != "0":
         yield lambda completed, note: None
         return
     bar = Progress(

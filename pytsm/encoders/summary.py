@@ -1,0 +1,25 @@
+"""The dense layer that reads a row's summaries."""
+
+import torch
+from torch import Tensor, nn
+
+from pytsm.nn.dropout import Dropout
+from pytsm.nn.linear import Linear
+
+
+class SummaryLayer(nn.Module):
+    """Turns each row's summaries, static features and wait into [R, width].
+
+    Summaries belong to rows, not to series, so this layer stands beside any encoder. With
+    ``encoder="summary"`` it stands alone.
+    """
+
+    def __init__(self, summaries: int, context: int, width: int, dropout: float) -> None:
+        super().__init__()
+        self.width = width
+        self.dropout = Dropout(dropout)
+        self.dense = Linear(summaries + context, width)
+
+    def forward(self, summaries: Tensor, context: Tensor) -> Tensor:
+        features = self.dropout(torch.cat([summaries, context], 1))
+        return nn.functional.gelu(self.dense(features))

@@ -1,0 +1,257 @@
+"""The one supervised fit: an ensemble of networks on any encoder, for any task."""
+
+import math
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor, nn
+
+from pytsm.data import Visits, names
+from pytsm.data.sequences import Sequences
+from pytsm.encoders import Encoder, SummaryLayer
+from pytsm.estimators.base import Estimator
+from pytsm.estimators.blend import Blend
+from pytsm.estimators.explanation import Explainer
+from pytsm.estimators.labelled import Examples, Labelled
+from pytsm.estimators.member import Member
+from pytsm.estimators.options import Count, Fraction
+from pytsm.features.batch import Batch
+from pytsm.features.row_summaries import RowSummaries, SevenSummaries
+from pytsm.features.scaling import Scaling
+from pytsm.features.vocabulary import Vocabulary
+from pytsm.training.inputs import Inputs
+from pytsm.training.loop import History
+from pytsm.training.pasts import Pasts
+from pytsm.training.supervision import Supervision
+
+# Beside every estimator's options, these may change between a fit and its warm start.
+_FREE_OPTIONS = {"warm_start", "class_weight", "allow_label_input", "dropout", "head_dropout"}
+
+
+class Ensemble(Labelled):
+    """A subclass defines ``make_task`` and ``_encoder``, and overrides the small hooks it needs.
+
+    ``network_[i]`` is member i, with its ``encoder``, its ``summary`` layer and its ``head``.
+    """
+
+    n_members: Count = 4
+    head_dropout: Fraction = 0.0
+    warm_start: bool = False
+
+    _AVERAGING: ClassVar[float] = 0.2  # see ``train``
+
+    def _encoder(self) -> Encoder | None:
+        """A new encoder; None if the summaries are all that is read."""
+        raise NotImplementedError
+
+    def _summary_layer(self, summaries: int, context: int) -> SummaryLayer | None:
+        return None
+
+    def _reads_summaries(self) -> bool:
+        return False
+
+    def _has_trees(self) -> bool:
+        return False
+
+    def _learn_scaling(self, data: Sequences) -> None:
+        """Sets ``scaling_``, ``vocabulary_`` and ``stepwise_``."""
+        self.scaling_: Scaling = self._fit_scaling(data)
+        self.vocabulary_ = Vocabulary.fit(data) if isinstance(data, Visits) else None
+        # Whether attention reads gaps, which lets rows share a past, in place of ages.
+        self.stepwise_: bool = Pasts.of(data) is not None
+
+    def _build(self) -> nn.Module:
+        context = self.scaling_.static_size + self.scaling_.wait_size
+        members = nn.ModuleList()
+        for _ in range(self.n_members):
+            encoder, summaries = self._encoder(), self.summaries_
+            summary = self._summary_layer(summaries.width, context) if summaries else None
+            members.append(Member(encoder, summary, context, self.head_dropout, self.task_))
+        return members
+
+    def _coded(self, X: Any) -> Any:
+        return self.vocabulary_.apply(X) if self.vocabulary_ else X
+
+    def _inputs(self, X: Any) -> Inputs:
+        """``X`` as the networks read it."""
+        self.check_fitted()
+        return self._for_networks(self._scaled(self._coded(X), self.scaling_))
+
+    def _for_networks(self, inputs: Inputs) -> Inputs:
+        encoder, summaries = self.network_[0].encoder, self.summaries_
+        if encoder is None or encoder.takes_sparse:
+            inputs = inputs.sparse_if_quicker()
+        data = inputs.data
+        if summaries is not None and self.network_[0].summary is not None:
+            inputs = replace(inputs, summarize=lambda rows: summaries.for_network(data[rows]))
+        if encoder is None or encoder.causal:
+            inputs = replace(inputs, pasts=Pasts.of(data))
+        return replace(inputs, with_steps=encoder is not None)
+
+    def _learn(self, examples: Examples, held: Examples | None, rng: np.random.Generator) -> None:
+        splits = self._splits(examples, rng, self.n_members)
+        inputs = self._continue(examples) if hasattr(self, "network_") else self._begin(examples)
+        everything = self._supervision(inputs.for_many_passes(), examples)
+        if held is None:
+            pairs = [(everything.on(training), everything.on(rest)) for training, rest in splits]
+        else:
+            pairs = [(everything, self._supervision(self._inputs(held.data), held))] * len(splits)
+
+        self.history_: list[History] = [
+            self._fit_member(number, *pair, member_rng)
+            for number, (pair, member_rng) in enumerate(
+                zip(pairs, rng.spawn(len(pairs)), strict=True)
+            )
+        ]
+        self.network_.eval()
+        self.blend_: Blend | None = None
+        if self._has_trees():
+            assert isinstance(self.summaries_, RowSummaries)
+            self.blend_ = Blend.fit(self.task_, self.summaries_.summaries, *pairs[0], rng)
+
+    def _begin(self, examples: Examples) -> Inputs:
+        """Learns the preprocessing, and builds new networks that predict the base rates."""
+        self._learn_scaling(examples.data)
+        unchecked = replace(self.scaling_, profile=None)  # this is the training data itself
+        inputs = self._scaled(self._coded(examples.data), unchecked)
+        self.summaries_: RowSummaries | SevenSummaries | None = None
+        if self._reads_summaries() or self._has_trees():
+            self.summaries_ = self._fit_summaries(inputs.sparse_if_quicker())
+        self._try_encoder(inputs)
+        start = torch.from_numpy(self.task_.start(examples.targets, examples.weights))
+        for member in self._start():
+            member.head.bias.data.copy_(start)
+        return self._for_networks(inputs)
+
+    def _fit_summaries(self, inputs: Inputs) -> RowSummaries | SevenSummaries:
+        return RowSummaries.fit(inputs.data, self.scaling_)
+
+    def _try_encoder(self, inputs: Inputs) -> None:
+        """A hook for what ``_encoder`` can only learn from a real batch."""
+
+    def _continue(self, examples: Examples) -> Inputs:
+        """For a warm start: new networks with the present weights, on the present preprocessing."""
+        free = _FREE_OPTIONS | set(Estimator().get_params())
+        changed = [
+            name
+            for name, value in self.get_params(deep=False).items()
+            if name not in free and not _same(value, self.options_[name])
+        ]
+        if changed:
+            raise ValueError(f"a warm start cannot change {names.preview(changed)}; fit afresh")
+        weights = self.network_.state_dict()
+        self._start().load_state_dict(weights)
+        return self._inputs(examples.data)
+
+    def _supervision(self, inputs: Inputs, examples: Examples) -> Supervision:
+        targets = torch.tensor(examples.targets, device=self._device)
+        rows = np.arange(len(inputs))
+        rows = rows if examples.weights is None else rows[examples.weights > 0]
+        supervision = Supervision(inputs, rows, targets, examples.weights)
+        if self.summaries_ is None:
+            return supervision
+        return supervision.thinned(self.task_.strata(examples.targets))
+
+    def _fit_member(
+        self, number: int, training: Supervision, validation: Supervision, rng: np.random.Generator
+    ) -> History:
+        member, inputs = self.network_[number], training.inputs
+        summed, summed_validation = (
+            part.summed(self.task_.loss) for part in (training, validation)
+        )
+        # Every row counts the same, whatever the size of the batch that it falls into.
+        batch_weight = training.total_weight() / math.ceil(training.units() / self.batch_size)
+        held = validation.draw(rng)
+
+        def loss(rows: np.ndarray) -> Tensor:
+            batch = inputs.batch(rows)
+            return summed(member(batch), batch.rows) / batch_weight
+
+        def validate() -> float:
+            outputs = validation.inputs.map(member, held, member.width)
+            total = summed_validation(outputs, torch.as_tensor(held, device=outputs.device))
+            return float(total) / validation.drawn_weight(held)
+
+        count = f" {number + 1} of {self.n_members}" if self.n_members > 1 else ""
+        return self._train(
+            member,
+            loss,
+            lambda: inputs.shuffled(training.draw(rng), self.batch_size, rng),
+            validate if len(held) else None,
+            description=f"Training{count}",
+            max_gradient_norm=1.0,
+            averaging=self._AVERAGING,
+        )
+
+    def _outputs(self, inputs: Inputs) -> Tensor:
+        """float64 [N, members, outputs] on the CPU: each member's, blended with the trees'."""
+
+        def each_member(batch: Batch) -> Tensor:
+            return torch.stack([member(batch) for member in self.network_], 1)
+
+        outputs = inputs.map(each_member, width=self.network_[0].width).cpu().double()
+        if self.blend_ is None:
+            return outputs
+        assert isinstance(self.summaries_, RowSummaries)
+        trees = torch.from_numpy(self.blend_.outputs(self.summaries_.summaries, inputs))
+        return outputs.lerp(trees[:, None], self.blend_.share)
+
+    def _predictions(self, X: Any) -> np.ndarray:
+        """The mean of the members' predictions."""
+        outputs = self._outputs(self._inputs(X))
+        return self.task_.predictions(outputs).mean(1).numpy()
+
+    def embed(self, X: Any) -> np.ndarray:
+        """The vectors from which the networks predict.
+
+        Args:
+            X: Rows like those that ``fit`` took.
+
+        Returns:
+            float32 [N, width]: what each member's head reads, one member after another.
+
+        Example:
+            >>> vectors = model.embed(panel)
+        """
+
+        def each_member(batch: Batch) -> Tensor:
+            return torch.cat([member.embed(batch) for member in self.network_], 1)
+
+        return self._inputs(X).map(each_member, width=self.network_[0].width).cpu().numpy()
+
+    def explain(self, X: Any, target: Any = None) -> pd.DataFrame:
+        """Which measurements raised or lowered each row's prediction.
+
+        Args:
+            X: Rows like those that ``fit`` took.
+            target: The class, label or target to explain. By default it is the event among two
+                classes, the likeliest among more, and the first label or target.
+
+        Returns:
+            A table of ``row``, ``id``, ``time``, ``variable``, ``value``, ``importance`` and
+            ``target``. It has a line for each measurement, and lines without a time for the static
+            features, for variables whose absence mattered, and for the row's ``"(duration)"``.
+            ``importance`` is what the line adds to the log-odds, or to the predicted number,
+            compared with a typical training value.
+
+        Example:
+            >>> model.explain(panel[0]).nlargest(5, "importance")
+        """
+        return self._explainer(X, target).table()
+
+    def _explainer(self, X: Any, target: Any) -> Explainer:
+        inputs = replace(self._inputs(X), pasts=None, with_steps=True)
+        factors, targets = self.task_.explained(target, self._outputs(inputs).mean(1))
+        unchecked = replace(self.scaling_, profile=None)
+        unscaled = inputs.data if self.vocabulary_ else unchecked.match(X, **self._leeway())
+        parts = self.network_, self.scaling_, self.summaries_, self.blend_
+        return Explainer(*parts, inputs, unscaled, factors, targets)
+
+
+def _same(value: Any, other: Any) -> bool:
+    if isinstance(value, nn.Module):  # its weights are the fitted model's anyway
+        return type(value) is type(other)
+    return np.array_equal(value, other)

@@ -1,0 +1,183 @@
+"""Classifier and Regressor: any encoder and any task, blended with boosted trees."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pandas as pd
+from sklearn.base import RegressorMixin
+from torch import nn
+
+from pytsm.encoders import (
+    Encoder,
+    EncoderName,
+    GRUDEncoder,
+    OwnEncoder,
+    SummaryLayer,
+    named_encoder,
+)
+from pytsm.encoders.base import width_of
+from pytsm.estimators.classifying import Classifying
+from pytsm.estimators.ensemble import Ensemble
+from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, Whole, number
+from pytsm.modelfile import storable
+from pytsm.tasks import Regression, Task
+from pytsm.training.inputs import Inputs
+
+Module = Annotated[nn.Module, Rule("your own torch module", lambda v: isinstance(v, nn.Module))]
+
+
+def _are_quantiles(value: Any) -> bool:
+    if not isinstance(value, list | tuple | np.ndarray) or not len(value):
+        return False
+    return all(number(level) and 0 < level < 1 for level in value) and len(set(value)) == len(value)
+
+
+Quantiles = Annotated[
+    Sequence[float], Rule("a list of distinct numbers between 0 and 1", _are_quantiles)
+]
+
+
+class Supervised(Ensemble):
+    """Networks on any encoder, blended with boosted trees. Define ``make_task`` for a new task.
+
+    Args:
+        encoder: What reads the steps: ``"grud"``, ``"attention"``, ``"joint"`` or your own torch
+            module. ``"auto"`` is GRU-D for a Panel and attention for Visits. With ``"summary"``
+            the model reads only each row's summaries, which is quickest.
+        trees: Blends the networks with gradient-boosted trees on the summaries.
+        hidden_size: The width of the encoder.
+        summary_size: The width of the dense layer on the summaries. With 0 it is left out.
+        dropout: On what enters GRU-D's gates and the dense layer.
+        head_dropout: On what enters the head.
+        n_members: Networks in the ensemble. Each stops early on its own validation series.
+        warm_start: A further ``fit`` goes on from the present model.
+
+    The other options are those of every estimator; see docs/training.md.
+    """
+
+    encoder: EncoderName | Module = "auto"
+    trees: bool = True
+    hidden_size: Count = 64
+    summary_size: Whole = 128
+    dropout: Fraction = 0.2
+    head_dropout: Fraction = 0.4
+    max_epochs: Count = 200
+    batch_size: Count = 128
+    learning_rate: Positive = 5e-3
+    weight_decay: NonNegative = 0.01
+    patience: Count | Literal["auto"] | None = "auto"
+
+    def _try_encoder(self, inputs: Inputs) -> None:
+        if isinstance(self.encoder, nn.Module):
+            self.encoder_width_ = width_of(self.encoder, inputs.batch(np.arange(len(inputs))[:3]))
+        elif self.encoder == "summary" and not self.summary_size:
+            raise ValueError("encoder='summary' needs a summary_size above 0")
+
+    def _encoder(self) -> Encoder | None:
+        if isinstance(self.encoder, nn.Module):
+            return OwnEncoder(self.encoder, self.encoder_width_)
+        settings = self.hidden_size, self.dropout, self.stepwise_
+        encoder = named_encoder(self.encoder, self.scaling_, self.vocabulary_, *settings)
+        return encoder.start_for_prediction() if isinstance(encoder, GRUDEncoder) else encoder
+
+    def _reads_summaries(self) -> bool:
+        return self.summary_size > 0
+
+    def _summary_layer(self, summaries: int, context: int) -> SummaryLayer | None:
+        if not self.summary_size:
+            return None
+        return SummaryLayer(summaries, context, self.summary_size, self.dropout)
+
+    def _has_trees(self) -> bool:
+        return self.trees
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The task's prediction for each row: [N], or [N, outputs] if it has several."""
+        predictions = self._predictions(X)
+        return predictions[:, 0] if predictions.shape[1:] == (1,) else predictions
+
+
+@storable("Classifier")
+class Classifier(Supervised, Classifying):
+    """Predicts a class, or several labels, for each row of a Panel or of Visits.
+
+    Args:
+        encoder: What reads the steps: ``"grud"``, ``"attention"``, ``"joint"`` or your own torch
+            module. ``"auto"`` is GRU-D for a Panel and attention for Visits. With ``"summary"``
+            the model reads only each row's summaries, which is quickest.
+        trees: Blends the networks with gradient-boosted trees on the summaries.
+        class_weight: ``"balanced"``, or a dictionary from classes to weights. The probabilities
+            then no longer estimate real rates.
+
+    The other options are those of :class:`Supervised`; see docs/training.md.
+
+    Example:
+        >>> risk = pytsm.Classifier().fit(past, died).predict_proba(new)[:, 1]
+    """
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """[N, classes] in the order of ``classes_``, or [N, labels] for a multi-label model."""
+        return self._predictions(X)
+
+    predict = Classifying.predict
+
+
+@storable("Regressor")
+class Regressor(RegressorMixin, Supervised):
+    """Predicts one or several numbers for each row of a Panel or of Visits.
+
+    Args:
+        loss: ``"squared"`` predicts the mean, and ``"absolute"`` the median.
+        quantiles: Predicts these quantiles instead, such as ``[0.1, 0.5, 0.9]``.
+        encoder, trees: As for :class:`Classifier`.
+
+    The other options are those of :class:`Supervised`; see docs/training.md.
+
+    Example:
+        >>> days = pytsm.Regressor(loss="absolute").fit(past, stay).predict(new)
+    """
+
+    loss: Literal["squared", "absolute"] = "squared"
+    quantiles: Quantiles | None = None
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def make_task(self, labels: pd.DataFrame) -> Task:
+        if self.quantiles is not None:
+            return Regression.fit(labels, self.quantiles)
+        return Regression.fit(labels, [0.5] if self.loss == "absolute" else [])
+
+    @property
+    def target_names_(self) -> tuple[str, ...]:
+        """The names of the columns of ``y``."""
+        return self.task_.names
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Predicts each row's numbers.
+
+        Returns:
+            float64 [N], or [N, targets] for several targets. With ``quantiles`` there is one more
+            axis at the end, in their order.
+        """
+        values = self._predictions(X)
+        values = values[..., 0] if self.options_["quantiles"] is None else values
+        return values[:, 0] if len(self.target_names_) == 1 else values
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The mean R² of the targets where they are known. Quantiles give their most central."""
+        from sklearn.metrics import r2_score
+
+        truth = self.targets_for(X, y).reshape(len(X), -1)
+        levels = self.options_["quantiles"]
+        central = 0 if levels is None else np.abs(np.asarray(levels) - 0.5).argmin()
+        weights = self._score_weights(X, sample_weight)
+        weights = np.ones(len(X)) if weights is None else weights
+        scores = []
+        for true, predicted in zip(truth.T, self._predictions(X)[..., central].T, strict=True):
+            known = ~np.isnan(true)
+            scores.append(r2_score(true[known], predicted[known], sample_weight=weights[known]))
+        return float(np.mean(scores))
