@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -9,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 _REFRESH_SECONDS = 0.1
+_one_bar = threading.RLock()  # of jobs that run side by side, one shows its bar
 
 
 @contextlib.contextmanager
@@ -22,7 +24,7 @@ def progress(
     """
     console = Console(stderr=True)
     shown = (console.is_terminal or console.is_jupyter) if verbose is None else verbose
-    if not shown or os.environ.get("RANK", "0") != "0":
+    if not shown or os.environ.get("RANK", "0") != "0" or not _one_bar.acquire(blocking=False):
         yield lambda completed, note: None
         return
     bar = Progress(
@@ -45,6 +47,9 @@ def progress(
             due = now + _REFRESH_SECONDS
             bar.update(task, completed=completed, note=note, refresh=True)
 
-    with bar:
-        yield report
-        bar.update(task, total=1, completed=1, note=latest)
+    try:
+        with bar:
+            yield report
+            bar.update(task, total=1, completed=1, note=latest)
+    finally:
+        _one_bar.release()

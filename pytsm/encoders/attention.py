@@ -86,7 +86,10 @@ class AttentionEncoder(Encoder):
 
 
 def _features(x: Tensor, steps: Steps) -> Tensor:
-    """[N, 4 D]: each variable's latest value and mean so far, and if it is known or new."""
+    """[N, 4 D]: each variable's latest value and mean so far, and if it is known or new.
+
+    A value of a series' first step is the latest at that step only; the mean carries it on.
+    """
     values, new = x.nan_to_num(), (x == x).to(x.dtype)
     step = torch.arange(x.shape[1], device=x.device, dtype=torch.int32)
     latest = values.gather(1, (new.int() * step[:, None]).cummax(1).indices)
@@ -104,25 +107,33 @@ def _sparse_projection(
     So their part of a step's vector is a running sum of those changes.
     """
     width, count = layer.in_features // 4, len(x.values)
-    owners = steps.owners.repeat_interleave(x.offsets.diff(), output_size=count)
+    step_of = torch.repeat_interleave(x.offsets.diff(), output_size=count)
+    owners = steps.owners[step_of]
     keys, order = (owners * width + x.columns).sort(stable=True)  # each variable's own history
     place = torch.arange(count, device=keys.device)
     first = keys != functional.pad(keys, (1, 0), value=-1)[:-1]
     start = (place * first).cummax(0).values
     values = x.values[order]
-    sums = values.double().cumsum(0)
-    means = ((sums - (sums - values)[start]) / (place - start + 1)).to(values.dtype)
-    levels = torch.stack([values, means, torch.ones_like(values)], 1)
+    totals = values.double().cumsum(0)
+    means = ((totals - (totals - values)[start]) / (place - start + 1)).to(values.dtype)
+    at_start = (steps.places % steps.longest == 0)[step_of]
+    levels = torch.stack([values * ~at_start[order], means, torch.ones_like(values)], 1)
     changes = levels - levels.roll(1, 0) * ~first[:, None]
     changes = torch.empty_like(changes).index_copy(0, order, changes)
     new = torch.ones_like(values) if shown is None else shown[owners, x.columns].to(values.dtype)
 
     vectors = layer.weight.T.contiguous()  # [4 D, E]
-    parts = width * torch.arange(3, device=keys.device)
-    running = x._replace(columns=(x.columns[:, None] + parts).flatten(), offsets=3 * x.offsets)
-    moves = _weighted_sums(vectors, running, (changes * new[:, None]).flatten())
-    now = _weighted_sums(vectors, x._replace(columns=x.columns + 3 * width), new)
-    return steps.pack(steps.pad(moves).cumsum(1)) + now + layer.bias
+
+    def sums(parts: Tensor, amounts: Tensor) -> Tensor:
+        """For each step, its measurements' ``amounts`` [M, P] of P ``parts`` of the features."""
+        columns = (x.columns[:, None] + width * parts).flatten()
+        spread = x._replace(columns=columns, offsets=len(parts) * x.offsets)
+        return _weighted_sums(vectors, spread, (amounts * new[:, None]).flatten())
+
+    parts = torch.arange(4, device=keys.device)
+    lasting = steps.pack(steps.pad(sums(parts[:3], changes)).cumsum(1))
+    passing = sums(parts[::3], torch.stack([x.values * at_start, torch.ones_like(new)], 1))
+    return lasting + passing + layer.bias
 
 
 def _weighted_sums(vectors: Tensor, x: SparseValues, weights: Tensor) -> Tensor:

@@ -1,7 +1,9 @@
 """The one supervised fit: an ensemble of networks on any encoder, for any task."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 
 from pytsm.data import Visits, names
 from pytsm.data.sequences import Sequences
-from pytsm.encoders import Encoder, SummaryLayer
+from pytsm.encoders import Encoder, OwnEncoder, SummaryLayer
 from pytsm.estimators.base import Estimator
 from pytsm.estimators.blend import Blend
 from pytsm.estimators.explanation import Explainer
@@ -22,9 +24,11 @@ from pytsm.features.batch import Batch
 from pytsm.features.row_summaries import RowSummaries, SevenSummaries
 from pytsm.features.scaling import Scaling
 from pytsm.features.vocabulary import Vocabulary
+from pytsm.training import distributed
 from pytsm.training.inputs import Inputs
 from pytsm.training.loop import History
 from pytsm.training.pasts import Pasts
+from pytsm.training.side_by_side import side_by_side
 from pytsm.training.supervision import Supervision
 
 # Beside every estimator's options, these may change between a fit and its warm start.
@@ -100,17 +104,28 @@ class Ensemble(Labelled):
         else:
             pairs = [(everything, self._supervision(self._inputs(held.data), held))] * len(splits)
 
-        self.history_: list[History] = [
-            self._fit_member(number, *pair, member_rng)
-            for number, (pair, member_rng) in enumerate(
-                zip(pairs, rng.spawn(len(pairs)), strict=True)
-            )
+        *member_rngs, blend_rng = rng.spawn(len(pairs) + 1)
+        jobs: list[Callable[[], Any]] = [
+            partial(self._fit_member, number, *pairs[number], member_rng)
+            for number, member_rng in enumerate(member_rngs)
         ]
-        self.network_.eval()
-        self.blend_: Blend | None = None
         if self._has_trees():
-            assert isinstance(self.summaries_, RowSummaries)
-            self.blend_ = Blend.fit(self.task_, self.summaries_.summaries, *pairs[0], rng)
+            jobs.insert(0, partial(self._fit_blend, *pairs[0], blend_rng))
+        results = [job() for job in jobs] if self._takes_turns() else side_by_side(jobs)
+        self.blend_: Blend | None = results.pop(0) if self._has_trees() else None
+        self.history_: list[History] = results
+        self.network_.eval()
+
+    def _takes_turns(self) -> bool:
+        """Whether the members share something: a GPU, other processes, or torch's generator."""
+        own_encoder = isinstance(self.network_[0].encoder, OwnEncoder)
+        return own_encoder or self._device.type != "cpu" or distributed.world_size() > 1
+
+    def _fit_blend(
+        self, training: Supervision, validation: Supervision, rng: np.random.Generator
+    ) -> Blend | None:
+        assert isinstance(self.summaries_, RowSummaries)
+        return Blend.fit(self.task_, self.summaries_.summaries, training, validation, rng)
 
     def _begin(self, examples: Examples) -> Inputs:
         """Learns the preprocessing, and builds new networks that predict the base rates."""
@@ -182,6 +197,7 @@ class Ensemble(Labelled):
             lambda: inputs.shuffled(training.draw(rng), self.batch_size, rng),
             validate if len(held) else None,
             description=f"Training{count}",
+            seed=None if self._takes_turns() else int(rng.integers(2**31)),
             max_gradient_norm=1.0,
             averaging=self._AVERAGING,
         )

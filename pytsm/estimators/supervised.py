@@ -19,6 +19,7 @@ from pytsm.encoders import (
 from pytsm.encoders.base import width_of
 from pytsm.estimators.classifying import Classifying
 from pytsm.estimators.ensemble import Ensemble
+from pytsm.estimators.labelled import Examples
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, Whole, number
 from pytsm.modelfile import storable
 from pytsm.tasks import Regression, Task
@@ -73,6 +74,14 @@ class Supervised(Ensemble):
             self.encoder_width_ = width_of(self.encoder, inputs.batch(np.arange(len(inputs))[:3]))
         elif self.encoder == "summary" and not self.summary_size:
             raise ValueError("encoder='summary' needs a summary_size above 0")
+
+    def _begin(self, examples: Examples) -> Inputs:
+        inputs = super()._begin(examples)
+        if isinstance(self.encoder, nn.Module):  # a first call gives lazy layers their weights
+            self.network_.eval()
+            for member in self.network_:
+                inputs.map(member, np.arange(len(inputs))[:3])
+        return inputs
 
     def _encoder(self) -> Encoder | None:
         if isinstance(self.encoder, nn.Module):

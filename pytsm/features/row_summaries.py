@@ -28,7 +28,7 @@ class RowSummaries:
     @classmethod
     def fit(cls, data: Sequences, scaling: Scaling) -> Self:
         """From matched and scaled training data."""
-        summaries = Summaries.fit(data, scaling)
+        summaries = Summaries.fit(data, scaling, most_shapes=0)
         sample = summaries.transform(
             data[np.random.default_rng(0).permutation(len(data))[:_SAMPLE_ROWS]]
         )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from pytsm.modelfile import storable
+from pytsm.nn.dropout import using_generator
 from pytsm.progress import progress
 from pytsm.training import distributed
 from pytsm.training.adam import Adam, Group
 from pytsm.training.seeding import draw_seed, seeded
+from pytsm.training.side_by_side import stop_if_abandoned
 
 B = TypeVar("B")
 
@@ -63,6 +66,7 @@ def train(
     schedule: Callable[[float], float] | None = None,
     max_gradient_norm: float | None = None,
     averaging: float = 0.0,
+    seed: int | None = None,
     description: str = "Training",
     verbose: bool | None = None,
 ) -> History:
@@ -79,6 +83,8 @@ def train(
         schedule: From the share of ``max_epochs`` done to a factor on the learning rates.
         averaging: If above 0, the weights that are validated and kept are a moving average over
             about this share of the steps taken so far.
+        seed: Gives pytsm's dropout a generator of its own, so that other threads can train too.
+            By default torch's global generator is seeded, and they wait their turn.
     """
     optimiser = Adam(groups, max_gradient_norm)
     state = list(network.state_dict().values())
@@ -87,8 +93,14 @@ def train(
     history, best, note = History(), None, ""
     device = optimiser.parameters[0].device
 
+    randomness: AbstractContextManager[object]  # each process has its own dropout
+    if seed is None:
+        randomness = seeded(draw_seed() + distributed.rank(), device)
+    else:
+        randomness = using_generator(torch.Generator(device).manual_seed(seed + distributed.rank()))
+
     with (
-        seeded(draw_seed() + distributed.rank(), device),  # each process has its own dropout
+        randomness,
         progress(description, max_epochs, verbose) as report,
         torch.enable_grad(),
     ):
@@ -96,6 +108,7 @@ def train(
             network.train()
             mine, losses = distributed.share(batches()), []
             for step, batch in enumerate(mine):
+                stop_if_abandoned()
                 done = epoch + (step + 0.5) / len(mine)
                 value = loss(batch)
                 optimiser.step(value, schedule(done / max_epochs) if schedule else 1.0)

@@ -175,6 +175,17 @@ def test_bad_input_is_named(model, arguments, message):
         model.fit(PANEL, **{"y": Y} | arguments)
 
 
+def test_members_in_threads_give_the_model_that_one_thread_gives(set_threads):
+    results = []
+    for threads in (1, 2):
+        set_threads(threads)
+        results.append(classifier(n_members=3, max_epochs=2).fit(PANEL, Y).predict_proba(FRESH))
+        assert torch.get_num_threads() == threads
+    assert_allclose(*results, atol=1e-6)
+    with pytest.raises(FloatingPointError, match="learning_rate"):
+        classifier(n_members=3, learning_rate=1e30).fit(PANEL, Y)
+
+
 def test_attention_on_sparse_values_equals_dense():
     scaling = Scaling.fit(PANEL)
     encoder = AttentionEncoder(scaling, 8, input_dropout=0.3)
