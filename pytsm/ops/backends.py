@@ -93,6 +93,11 @@ def backend(name: str) -> Iterator[None]:
         _setting.name = previous
 
 
+def current() -> str:
+    """The name that :func:`backend` set in this thread, to pass on to a thread that it starts."""
+    return _setting.name
+
+
 @functools.cache
 def _loads_or_warns(name: str) -> bool:
     if reason := problem(name):

@@ -12,6 +12,8 @@ from typing import Any
 
 import torch
 
+from pytsm.ops import backends
+
 _abandoned: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar(
     "abandoned", default=None
 )
@@ -34,12 +36,13 @@ def side_by_side(jobs: Sequence[Callable[[], Any]]) -> list[Any]:
     workers = min(threads, len(jobs))
     if workers < 2:
         return [job() for job in jobs]
-    abandoned = threading.Event()
+    abandoned, backend = threading.Event(), backends.current()
 
     def run(job: Callable[[], Any]) -> Any:
         _abandoned.set(abandoned)
         stop_if_abandoned()
-        return job()
+        with backends.backend(backend):
+            return job()
 
     torch.set_num_threads(threads // workers)  # a new thread starts with this count
     try:

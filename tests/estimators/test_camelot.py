@@ -102,7 +102,9 @@ def test_scores_are_those_of_the_predictions(planted):
 
 def test_an_empty_cluster_is_reported():
     y = np.arange(60) % 2
-    x = np.broadcast_to(y[:, None, None], (60, 4, 2))  # two distinct series for three clusters
+    x = np.broadcast_to(
+        5.0 + y[:, None, None], (60, 4, 2)
+    )  # two distinct series for three clusters
     with pytest.warns(UserWarning, match=r"1 of the 3 clusters ended empty \(2\)"):
         model = tiny(n_clusters=3, max_epochs=20, batch_size=16).fit(x, y)
     assert model.empty_clusters_.tolist() == [2]
