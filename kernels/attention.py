@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+
 from pytsm.kernels.ragged import (
     find_tile,
     jit_for_any_batch,

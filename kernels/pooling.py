@@ -12,6 +12,8 @@ from typing import Any
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from pytsm.kernels.ragged import (
     find_sequence,
     jit_for_any_batch,
@@ -22,7 +24,6 @@ from pytsm.kernels.ragged import (
     store_block,
     store_vector,
 )
-from torch import Tensor
 
 STEPS = tl.constexpr(16)  # visits taken at a time
 MAX_PROGRAMS = 1024  # of the backward pass: each keeps its own sums for the parameters

@@ -8,6 +8,8 @@ csrc/cpu/running_pooling.cpp takes the same walk and explains its backward pass.
 
 import triton
 import triton.language as tl
+from torch import Tensor
+
 from pytsm.kernels.ragged import (
     find_sequence,
     jit_for_any_batch,
@@ -16,7 +18,6 @@ from pytsm.kernels.ragged import (
     padded,
     store_vector,
 )
-from torch import Tensor
 
 
 @jit_for_any_batch

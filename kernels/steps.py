@@ -9,6 +9,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+
 from pytsm.kernels.ragged import launch
 
 BLOCK = tl.constexpr(256)  # lengths or steps taken at a time
