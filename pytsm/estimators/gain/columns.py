@@ -74,12 +74,12 @@ class Columns:
                 points.append(quantile_points(usual))
         mean, spread, least, most, floor, ceiling, edge, knee, *bent = np.array(summaries).T
         numeric, bend = np.isfinite(least), np.full((2, len(places)), np.nan)
-        span = np.where(numeric & (most > least), most - least, 1.0)
+        span: np.ndarray = np.where(numeric & (most > least), most - least, 1.0)
         if scale == "unit_range":
-            offset = np.where(numeric, least, 0.0)
-            unit: np.ndarray = span
+            offset, unit = np.where(numeric, least, 0.0), span
         elif scale == "standard":
-            skewed, bend = ~np.isnan(knee), np.array(bent)
+            skewed = ~np.isnan(knee)
+            bend = np.array(bent)
             offset = np.where(skewed, edge, mean)
             unit = np.where(skewed, knee, np.where(most > least, spread, 1.0))
         else:  # errors count as they do on the min-max scale, and spreads average 1
