@@ -21,7 +21,7 @@ from pytsm.features.scaling import Scaling
 from pytsm.modelfile.codec import OwnModule
 from pytsm.training import distributed
 from pytsm.training.adam import Group
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 from pytsm.training.loop import History, train
 from pytsm.training.seeding import seeded
 
@@ -117,9 +117,9 @@ class Estimator(_Declared):
         check_options(Estimator, leeway)
         return leeway
 
-    def _scaled(self, X: Any, scaling: Scaling) -> Inputs:
+    def _scaled(self, X: Any, scaling: Scaling) -> ScaledRows:
         """``X`` compared with the training data, matched to it and scaled."""
-        return Inputs.of(scaling, X, self._device, **self._leeway())
+        return ScaledRows.of(scaling, X, self._device, **self._leeway())
 
     def _start(self) -> Any:
         """Builds ``network_`` on the device, and returns it."""

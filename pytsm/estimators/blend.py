@@ -9,7 +9,7 @@ from pytsm.estimators.trees import Trees
 from pytsm.features.summaries import Summaries
 from pytsm.modelfile import storable
 from pytsm.tasks import Task
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 from pytsm.training.supervision import Supervision
 
 _SHARE = 0.5
@@ -63,7 +63,7 @@ class Blend:
         to_outputs = tuple(problem.to_outputs for problem in problems)
         return cls(tuple(trees), to_outputs, _SHARE) if trees else None
 
-    def outputs(self, summaries: Summaries, inputs: Inputs) -> np.ndarray:
+    def outputs(self, summaries: Summaries, inputs: ScaledRows) -> np.ndarray:
         """float64 [N, the task's outputs], before the blending."""
         outputs = np.zeros((len(inputs), self.to_outputs[0].shape[1]))
         for start in range(0, len(inputs), _ROWS_AT_ONCE):
@@ -74,7 +74,7 @@ class Blend:
         return outputs
 
     def contributions(
-        self, summaries: Summaries, inputs: Inputs, rows: np.ndarray, factors: np.ndarray
+        self, summaries: Summaries, inputs: ScaledRows, rows: np.ndarray, factors: np.ndarray
     ) -> np.ndarray:
         """What each summary and static feature adds to ``outputs @ factors``, [R, F + S]."""
         features = _features(summaries, inputs, rows)
@@ -86,5 +86,5 @@ class Blend:
         return total
 
 
-def _features(summaries: Summaries, inputs: Inputs, rows: np.ndarray) -> np.ndarray:
+def _features(summaries: Summaries, inputs: ScaledRows, rows: np.ndarray) -> np.ndarray:
     return np.hstack([summaries.transform(inputs.data[rows]), inputs.static[rows]])

@@ -25,7 +25,7 @@ from pytsm.features.row_summaries import RowSummaries, SevenSummaries
 from pytsm.features.scaling import Scaling
 from pytsm.features.vocabulary import Vocabulary
 from pytsm.training import distributed
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 from pytsm.training.loop import History
 from pytsm.training.pasts import Pasts
 from pytsm.training.side_by_side import side_by_side
@@ -79,12 +79,12 @@ class Ensemble(Labelled):
     def _coded(self, X: Any) -> Any:
         return self.vocabulary_.apply(X) if self.vocabulary_ else X
 
-    def _inputs(self, X: Any) -> Inputs:
+    def _inputs(self, X: Any) -> ScaledRows:
         """``X`` as the networks read it."""
         self.check_fitted()
         return self._for_networks(self._scaled(self._coded(X), self.scaling_))
 
-    def _for_networks(self, inputs: Inputs) -> Inputs:
+    def _for_networks(self, inputs: ScaledRows) -> ScaledRows:
         encoder, summaries = self.network_[0].encoder, self.summaries_
         if encoder is None or encoder.takes_sparse:
             inputs = inputs.sparse_if_quicker()
@@ -127,7 +127,7 @@ class Ensemble(Labelled):
         assert isinstance(self.summaries_, RowSummaries)
         return Blend.fit(self.task_, self.summaries_.summaries, training, validation, rng)
 
-    def _begin(self, examples: Examples) -> Inputs:
+    def _begin(self, examples: Examples) -> ScaledRows:
         """Learns the preprocessing, and builds new networks that predict the base rates."""
         self._learn_scaling(examples.data)
         unchecked = replace(self.scaling_, profile=None)  # this is the training data itself
@@ -141,13 +141,13 @@ class Ensemble(Labelled):
             member.head.bias.data.copy_(start)
         return self._for_networks(inputs)
 
-    def _fit_summaries(self, inputs: Inputs) -> RowSummaries | SevenSummaries:
+    def _fit_summaries(self, inputs: ScaledRows) -> RowSummaries | SevenSummaries:
         return RowSummaries.fit(inputs.data, self.scaling_)
 
-    def _try_encoder(self, inputs: Inputs) -> None:
+    def _try_encoder(self, inputs: ScaledRows) -> None:
         """A hook for what ``_encoder`` can only learn from a real batch."""
 
-    def _continue(self, examples: Examples) -> Inputs:
+    def _continue(self, examples: Examples) -> ScaledRows:
         """For a warm start: new networks with the present weights, on the present preprocessing."""
         free = _FREE_OPTIONS | set(Estimator().get_params())
         changed = [
@@ -161,7 +161,7 @@ class Ensemble(Labelled):
         self._start().load_state_dict(weights)
         return self._inputs(examples.data)
 
-    def _supervision(self, inputs: Inputs, examples: Examples) -> Supervision:
+    def _supervision(self, inputs: ScaledRows, examples: Examples) -> Supervision:
         targets = torch.tensor(examples.targets, device=self._device)
         rows = np.arange(len(inputs))
         rows = rows if examples.weights is None else rows[examples.weights > 0]
@@ -202,7 +202,7 @@ class Ensemble(Labelled):
             averaging=self._AVERAGING,
         )
 
-    def _outputs(self, inputs: Inputs) -> Tensor:
+    def _outputs(self, inputs: ScaledRows) -> Tensor:
         """float64 [N, members, outputs] on the CPU: each member's, blended with the trees'."""
 
         def each_member(batch: Batch) -> Tensor:

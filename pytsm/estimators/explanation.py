@@ -21,7 +21,7 @@ from pytsm.features.batch import Batch
 from pytsm.features.row_summaries import Meanings, RowSummaries, SevenSummaries
 from pytsm.features.scaling import Scaling
 from pytsm.ops.sparse import SparseValues
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 
 WHOLE_ROW = "(duration)"  # stands for a row's length, its number of steps and its wait
 
@@ -45,7 +45,7 @@ class Explainer:
     scaling: Scaling
     summaries: RowSummaries | SevenSummaries | None
     blend: Blend | None
-    inputs: Inputs  # in which each row is its own series
+    inputs: ScaledRows  # in which each row is its own series
     unscaled: Sequences
     factors: Tensor  # [N, outputs]: a row's explained output is its outputs times these
     targets: np.ndarray  # [N]: the name of that output

@@ -12,7 +12,7 @@ from pytsm.estimators.ensemble import Ensemble
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Whole
 from pytsm.features.row_summaries import RowSummaries, SevenSummaries
 from pytsm.modelfile import storable
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 
 Variant = Literal["decay", "mean", "forward", "simple", "simple_no_mask", "simple_no_gaps"]
 
@@ -62,7 +62,7 @@ class GRUDClassifier(Ensemble, Classifying):
     def _reads_summaries(self) -> bool:
         return self.summary_size > 0
 
-    def _fit_summaries(self, inputs: Inputs) -> RowSummaries | SevenSummaries:
+    def _fit_summaries(self, inputs: ScaledRows) -> RowSummaries | SevenSummaries:
         if inputs.sparse or inputs.data.prediction_times is not None:
             return super()._fit_summaries(inputs)
         return SevenSummaries(len(self.scaling_.variables))

@@ -23,7 +23,7 @@ from pytsm.estimators.labelled import Examples
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, Whole, number
 from pytsm.modelfile import storable
 from pytsm.tasks import Regression, Task
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 
 Module = Annotated[nn.Module, Rule("your own torch module", lambda v: isinstance(v, nn.Module))]
 
@@ -69,13 +69,13 @@ class Supervised(Ensemble):
     weight_decay: NonNegative = 0.01
     patience: Count | Literal["auto"] | None = "auto"
 
-    def _try_encoder(self, inputs: Inputs) -> None:
+    def _try_encoder(self, inputs: ScaledRows) -> None:
         if isinstance(self.encoder, nn.Module):
             self.encoder_width_ = width_of(self.encoder, inputs.batch(np.arange(len(inputs))[:3]))
         elif self.encoder == "summary" and not self.summary_size:
             raise ValueError("encoder='summary' needs a summary_size above 0")
 
-    def _begin(self, examples: Examples) -> Inputs:
+    def _begin(self, examples: Examples) -> ScaledRows:
         inputs = super()._begin(examples)
         if isinstance(self.encoder, nn.Module):  # a first call gives lazy layers their weights
             self.network_.eval()

@@ -27,7 +27,7 @@ _SAMPLE_STEPS = 256
 
 
 @dataclass(frozen=True)
-class Inputs:
+class ScaledRows:
     """Rows that are ready to be cut into batches."""
 
     data: Any  # a Panel of scaled values, or Visits

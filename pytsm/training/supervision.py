@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 
 RowLoss = Callable[[Tensor, Tensor], Tensor]  # from outputs [R, outputs] and targets to [R]
 
@@ -22,7 +22,7 @@ _FEWEST_DRAWN = 8192
 class Supervision:
     """The rows at the positions ``rows``. The other fields cover all the rows of ``inputs``."""
 
-    inputs: Inputs
+    inputs: ScaledRows
     rows: np.ndarray
     targets: Tensor
     weights: np.ndarray | None  # with a mean of 1; None if all are 1

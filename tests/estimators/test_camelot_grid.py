@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pytsm import Panel
 from pytsm.estimators.camelot.grid import Grid
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 
 
 def panel_at(*rows):
@@ -17,7 +17,7 @@ def panel_at(*rows):
 
 
 def on_grid(grid, panel):
-    inputs = Inputs(panel, panel.static, 1.0, torch.device("cpu"))
+    inputs = ScaledRows(panel, panel.static, 1.0, torch.device("cpu"))
     return grid.apply(inputs).batch(np.arange(len(panel)))
 
 

@@ -28,7 +28,7 @@ def small(**options):
 def test_summaries_too_large_to_remember_give_the_same_model(monkeypatch):
     panel, y = small_cohort()
     remembered = small().fit(panel, y).predict_proba(panel)
-    monkeypatch.setattr("pytsm.training.inputs.Inputs.for_many_passes", lambda inputs: inputs)
+    monkeypatch.setattr("pytsm.training.inputs.ScaledRows.for_many_passes", lambda inputs: inputs)
     np.testing.assert_array_equal(small().fit(panel, y).predict_proba(panel), remembered)
 
 

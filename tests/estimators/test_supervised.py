@@ -12,7 +12,7 @@ import pytsm
 from pytsm.datasets import simulate_visits
 from pytsm.encoders import AttentionEncoder
 from pytsm.features.scaling import Scaling
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 from tests.estimator_contract import EstimatorContract, small_cohort
 
 PANEL, Y = small_cohort(200)
@@ -191,7 +191,7 @@ def test_attention_on_sparse_values_equals_dense():
     encoder = AttentionEncoder(scaling, 8, input_dropout=0.3)
     results = []
     for sparse in (False, True):
-        inputs = Inputs.of(scaling, PANEL.as_sparse() if sparse else PANEL, torch.device("cpu"))
+        inputs = ScaledRows.of(scaling, PANEL.as_sparse() if sparse else PANEL, torch.device("cpu"))
         batch = inputs.sparse_if_quicker().batch(np.arange(9))
         assert isinstance(batch.values, tuple) == sparse
         torch.manual_seed(0)

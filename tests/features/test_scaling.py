@@ -4,12 +4,12 @@ import torch
 
 from pytsm import Panel
 from pytsm.features.scaling import RobustScaler, Scaling
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 from tests.estimator_contract import small_cohort
 
 
 def batch(scaling, X):
-    return Inputs.of(scaling, X, torch.device("cpu")).batch(np.arange(len(X)))
+    return ScaledRows.of(scaling, X, torch.device("cpu")).batch(np.arange(len(X)))
 
 
 def test_wild_values_do_not_move_the_scale():

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 import pytsm
 from pytsm.ops import backends
 from pytsm.ops.gather import gather
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 
 
 @given(
@@ -22,7 +22,7 @@ def test_batches_equal_the_panels_own(instruction_set, shape, kind, windows, see
     lengths = rng.integers(shape[1] + 1, size=shape[0])
     panel = pytsm.Panel.from_array(rng.normal(size=shape), times, lengths)
     panel = panel.windows(3, 2) if windows else panel
-    inputs = Inputs(panel, panel.static, 0.7, torch.device("cpu"))
+    inputs = ScaledRows(panel, panel.static, 0.7, torch.device("cpu"))
     rows = rng.permutation(len(panel))[: rng.integers(len(panel) + 1)]
     with pytsm.backend("reference"):
         wanted = inputs.batch(rows)

@@ -13,7 +13,7 @@ from pytsm.data import Panel, clock, names
 from pytsm.data.cells import offsets_of
 from pytsm.features.batch import Batch
 from pytsm.modelfile import storable
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 
 MAX_STEPS = 10_000
 _USUAL_STEPS = 12  # that nine series in ten fit into
@@ -67,7 +67,7 @@ class Grid:
         times = steps * self.step
         return pd.to_timedelta(times, unit="s") if self.has_datetimes else times
 
-    def apply(self, inputs: Inputs) -> "GridInputs":
+    def apply(self, inputs: ScaledRows) -> "GridInputs":
         panel = self._within_reach(inputs.data)
         binned = panel.bin(self.step, keep_empty=True)
         static = np.where(np.isnan(panel.static), np.nan, inputs.static[:, : panel.static.shape[1]])
@@ -107,7 +107,7 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class GridInputs(Inputs):
+class GridInputs(ScaledRows):
     """A batch's ``x`` has the static features as further variables, the same at every step."""
 
     length: int

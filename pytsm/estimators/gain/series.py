@@ -20,7 +20,7 @@ from pytsm.missingness.fills import NearestValues
 from pytsm.nn.gain import GAIN
 from pytsm.nn.gain_series import REACH
 from pytsm.training.batching import shuffled_batches, sorted_batches
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 
 _CROP = 2 * REACH  # steps of a series that training sees at once
 _PIECE, _OVERLAP = 1024, 2 * REACH  # a long series is filled in pieces, with context on both sides
@@ -53,7 +53,7 @@ class SeriesFiller:
     def __init__(self, encoded: Panel, columns: Columns, network: GAIN, scaling: Scaling) -> None:
         self.encoded, self.columns, self.network = encoded, columns, network
         self.tamed = encoded.map_values(columns.tame)
-        self.inputs: Inputs = Inputs.of(scaling, self.tamed, network.slots.owner.device)
+        self.inputs: ScaledRows = ScaledRows.of(scaling, self.tamed, network.slots.owner.device)
 
     def batches(self, count: int, size: int, rng: np.random.Generator) -> list[Crops]:
         """Random crops, with about ``size`` steps in a batch."""

@@ -26,7 +26,7 @@ from pytsm.features.scaling import Scaling
 from pytsm.features.vocabulary import Vocabulary
 from pytsm.metrics.retrieval import hamming_distances, mean_average_precision
 from pytsm.training.batching import validation_splits
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 from pytsm.training.loop import History, cosine
 from pytsm.training.seeding import seeded
 
@@ -146,7 +146,7 @@ class Coder(Estimator):
             description="Learning codes",
         )
 
-    def _inputs(self, X: Any) -> Inputs:
+    def _inputs(self, X: Any) -> ScaledRows:
         data = self.vocabulary_.apply(X) if self.vocabulary_ else X
         return self._scaled(data, self.scaling_)
 

@@ -13,7 +13,7 @@ from pytsm.estimators.retriever.network import CodeNetwork
 from pytsm.features.batch import Batch
 from pytsm.nn.ranking import pairwise_loss, root_rank_loss, triplet_loss
 from pytsm.training.batching import shuffled_batches
-from pytsm.training.inputs import Inputs
+from pytsm.training.inputs import ScaledRows
 
 _EPOCH_BATCHES = 16, 64  # the fewest and the most, whatever the size of the data
 # The distance between opposite codes, as the loss sees it. Kept short, the loss goes on pulling
@@ -92,7 +92,7 @@ class Objective:
     """The loss of some rows. Without labels, a row is similar to its neighbours in time."""
 
     network: CodeNetwork
-    inputs: Inputs
+    inputs: ScaledRows
     similarity: np.ndarray | Neighbours  # classes [N], or [N, labels] of 0 and 1
     jitter: float
     step_dropout: float
