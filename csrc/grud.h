@@ -35,6 +35,12 @@ struct Inputs {
   bool bfloat16;  // the products may round their factors to bfloat16
 
   constexpr int64_t length(int64_t row) const { return lengths ? lengths[row] : steps; }
+  constexpr int64_t real_steps() const {
+    if (!lengths) return batch * steps;
+    int64_t total = 0;
+    for (int64_t row = 0; row < batch; ++row) total += lengths[row];
+    return total;
+  }
   // How many inputs the gates see: the filled values, then the mask and the gaps if they are used.
   constexpr int64_t features() const {
     return variables * (1 + !!parameters.weight_mh + !!parameters.weight_dh);

@@ -62,9 +62,9 @@ def results_and_gradients(run, inputs, forward_fill=False, dtype=torch.float32, 
     return {name: tensor.detach().cpu() for name, tensor in found.items()}
 
 
-def assert_matches_reference(inputs, forward_fill=False, device="cpu"):
+def assert_matches_reference(inputs, forward_fill=False, device="cpu", run=grud):
     """Float32 results are within 2e-5 of the float64 reference, relative to each one's scale."""
-    found = results_and_gradients(grud, inputs, forward_fill, device=device)
+    found = results_and_gradients(run, inputs, forward_fill, device=device)
     wanted = results_and_gradients(reference, inputs, forward_fill, torch.float64)
     for name, tensor in wanted.items():
         scale = max(1, tensor.abs().max().item()) if tensor.numel() and name != "time" else 0

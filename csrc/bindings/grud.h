@@ -30,17 +30,23 @@ Parameters<Float> parameters(const Buffers& buffers, const std::string& prefix, 
   };
 }
 
-inline Inputs inputs(const Buffers& buffers, int64_t b, int64_t t, int64_t d, int64_t h,
-                     bool forward_fill) {
+inline Inputs inputs_without_x(const Buffers& buffers, int64_t b, int64_t t, int64_t d, int64_t h,
+                               bool forward_fill) {
   if (b < 0 || t < 0 || d < 1 || h < 1) throw py::value_error("GRU-D needs a variable and a unit");
   Inputs in{.batch = b, .steps = t, .variables = d, .size = h, .forward_fill = forward_fill};
   in.parameters = parameters<const float>(buffers, "", d, h);
-  in.x = buffers.required<const float>("x", b * t * d);
   in.lengths = buffers.optional<const int64_t>("lengths", b);
   in.keep = buffers.optional<const float>("keep", b * (in.features() + h));
   in.hidden = buffers.optional<const float>("hidden", b * h);
   in.last = buffers.optional<const float>("last", b * d);
   in.mean = buffers.optional<const float>("mean", d);
+  return in;
+}
+
+inline Inputs inputs(const Buffers& buffers, int64_t b, int64_t t, int64_t d, int64_t h,
+                     bool forward_fill) {
+  Inputs in = inputs_without_x(buffers, b, t, d, h, forward_fill);
+  in.x = buffers.required<const float>("x", b * t * d);
   return in;
 }
 

@@ -54,10 +54,11 @@ struct Weights {
 class BackwardPass : Cell {
  public:
   BackwardPass(const Inputs& inputs, const Plan& plan, const Weights& weights,
-               const Backward& buffers)
+               const Backward& buffers, const Projections& grad_added)
       : Cell(inputs, plan),
         weights_(weights),
         io_(buffers),
+        grad_added_(grad_added),
         maps_(maps(inputs, inputs.parameters)),
         grad_hidden_(slab_rows_, size_),
         grad_last_(slab_rows_, variables_),
@@ -186,6 +187,7 @@ class BackwardPass : Cell {
         store(grad_gates + 3 * padded + j, decay < 0 ? Floats{} : -grad * load(decayed + j));
         store(grad_hidden + j, grad * abs(decay));
       }
+      if (grad_added_.data) load_row(grad_added_.at(rows[i], t), grad_gates, 4 * padded);
     }
   }
 
@@ -248,6 +250,7 @@ class BackwardPass : Cell {
 
   const Weights& weights_;
   const Backward io_;
+  const Projections grad_added_;
   const std::array<Map<const float>, kMaps> maps_;
   Rows grad_hidden_;       // [slab]
   Rows grad_last_;         // [slab]
@@ -296,11 +299,12 @@ void write_gradients(const Inputs& in, const Parameters<float>& gradients,
 
 }  // namespace
 
-void backward(const Inputs& inputs, const Backward& buffers, int threads) {
+void backward(const Inputs& inputs, const Backward& buffers, int threads,
+              const Projections& grad_added) {
   const SavedLayout layout(inputs.variables, inputs.size);
-  const float shares = real_steps(inputs) ? buffers.saved[layout.shares] : 1;
+  const float shares = inputs.real_steps() ? buffers.saved[layout.shares] : 1;
   const Plan plan(inputs, shares >= 1 && shares <= inputs.batch ? int(shares) : 1, threads);
-  Passes<Weights, BackwardPass> passes(inputs, plan, buffers);
+  Passes<Weights, BackwardPass> passes(inputs, plan, buffers, grad_added);
   prefer_huge_pages(buffers.grad_x, inputs.batch * inputs.steps * inputs.variables);
 
   passes.run();

@@ -79,6 +79,12 @@ inline void load_row(float* to, const float* from, int64_t count, float otherwis
   }
 }
 
+// to[0, count) += factor * from[0, count)
+template <class To, class From>
+void add_scaled(To* __restrict to, To factor, const From* __restrict from, int64_t count) {
+  for (int64_t j = 0; j < count; ++j) to[j] += factor * from[j];
+}
+
 inline const float* row_of(const float* matrix, int64_t row, int64_t width) {
   return matrix ? matrix + row * width : nullptr;
 }
@@ -87,6 +93,9 @@ inline const float* row_of(const float* matrix, int64_t row, int64_t width) {
 inline void prefetch_row(const float* row, int64_t count) {
   for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(row + i);
 }
+
+// gx, from decay_x_weight * delta + decay_x_bias.
+inline Floats input_decay(Floats argument) { return exp(-max(Floats{}, argument)); }
 
 // Threads that share out pieces of work. All of them make the same calls.
 class Team {
@@ -226,7 +235,7 @@ class alignas(1024) Cell {
   // gx of the variables from d on.
   Floats decay_x(int64_t d, Floats delta) const {
     if (!in_.parameters.decay_x_weight) return splat(in_.forward_fill);
-    return exp(-max(Floats{}, decay_x_argument(d, delta)));
+    return input_decay(decay_x_argument(d, delta));
   }
 
   // Writes the inputs of kInput for row n of the chunk, which is the slab's i-th.

@@ -60,11 +60,12 @@ template <class Time>
 class ForwardPass : Cell {
  public:
   ForwardPass(const Inputs& inputs, const Plan& plan, const Weights& weights,
-              const Clock<Time>& clock, const Forward& buffers)
+              const Clock<Time>& clock, const Forward& buffers, const Projections& added)
       : Cell(inputs, plan),
         weights_(weights),
         clock_(clock),
         out_(buffers),
+        added_(added),
         hidden_(slab_rows_, size_),
         fed_(slab_rows_, size_),
         last_(slab_rows_, variables_),
@@ -166,6 +167,10 @@ class ForwardPass : Cell {
       return out_.output + (rows[i] * in_.steps + t) * size;
     };
     const Left fed_left{fed_[0], fed_.stride};
+    for (int64_t i = 0; added_.data && i < count; ++i) {
+      add_scaled(saved + i * width, 1.f, added_.at(rows[i], t), 4 * padded);
+      prefetch_row(added_.at(rows[i], t + 1), 4 * padded);
+    }
     for (int64_t i = 0; i < count; ++i) {
       const float* const keep = keep_hidden(i);
       float *const hidden = hidden_[i], *const fed = fed_[i],
@@ -209,6 +214,7 @@ class ForwardPass : Cell {
   const Weights& weights_;
   const Clock<Time> clock_;
   const Forward out_;
+  const Projections added_;
   Rows hidden_;   // [slab]
   Rows fed_;      // [slab] the input of the next recurrent product
   Rows last_;     // [slab]
@@ -224,9 +230,10 @@ class ForwardPass : Cell {
 int64_t saved_width(int64_t variables, int64_t size) { return SavedLayout(variables, size).width; }
 
 template <class Time>
-bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buffers, int threads) {
+bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buffers, int threads,
+             const Projections& added) {
   const Plan plan(inputs, worthwhile_shares(inputs, threads), threads);
-  Passes<Weights, ForwardPass<Time>> passes(inputs, plan, clock, buffers);
+  Passes<Weights, ForwardPass<Time>> passes(inputs, plan, clock, buffers, added);
   const SavedLayout layout(inputs.variables, inputs.size);
   prefer_huge_pages(buffers.output, inputs.batch * inputs.steps * inputs.size);
   prefer_huge_pages(buffers.saved, plan.real_steps() * layout.width);
@@ -237,7 +244,8 @@ bool forward(const Inputs& inputs, const Clock<Time>& clock, const Forward& buff
                      [](const auto& pass) { return pass.good(); });
 }
 
-template bool forward(const Inputs&, const Clock<double>&, const Forward&, int);
-template bool forward(const Inputs&, const Clock<int64_t>&, const Forward&, int);
+template bool forward(const Inputs&, const Clock<double>&, const Forward&, int, const Projections&);
+template bool forward(const Inputs&, const Clock<int64_t>&, const Forward&, int,
+                      const Projections&);
 
 }  // namespace pytsm::grud

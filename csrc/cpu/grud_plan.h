@@ -65,9 +65,14 @@ struct Chunk {
   }
 };
 
-inline int64_t real_steps(const Inputs& inputs) {
-  if (!inputs.lengths) return inputs.batch * inputs.steps;
-  return std::accumulate(inputs.lengths, inputs.lengths + inputs.batch, int64_t{0});
+inline std::vector<int64_t> longest_first(const Inputs& inputs) {
+  std::vector<int64_t> order(inputs.batch);
+  std::iota(order.begin(), order.end(), 0);
+  if (inputs.lengths) {
+    std::stable_sort(order.begin(), order.end(),
+                     [&](int64_t a, int64_t b) { return inputs.lengths[a] > inputs.lengths[b]; });
+  }
+  return order;
 }
 
 inline bool splits_columns(const Inputs& inputs, int threads) {
@@ -80,7 +85,7 @@ inline bool splits_columns(const Inputs& inputs, int threads) {
 inline int worthwhile_shares(const Inputs& inputs, int threads) {
   constexpr double kLeastMultiplyAdds = 200'000;
   if (splits_columns(inputs, threads)) return 1;
-  const double work = 3.0 * real_steps(inputs) * inputs.size * (inputs.features() + inputs.size);
+  const double work = 3.0 * inputs.real_steps() * inputs.size * (inputs.features() + inputs.size);
   return std::max(1.0, std::min({1.0 * threads, 1.0 * inputs.batch, work / kLeastMultiplyAdds}));
 }
 
@@ -93,14 +98,8 @@ class Plan {
         threads_(shares > 1 || splits_columns_ ? threads : 1),
         shares_(shares),
         offsets_(shares + 1) {
-    std::vector<int64_t> order(inputs.batch);
-    std::iota(order.begin(), order.end(), 0);
-    if (inputs.lengths) {
-      std::stable_sort(order.begin(), order.end(),
-                       [&](int64_t a, int64_t b) { return inputs.lengths[a] > inputs.lengths[b]; });
-    }
     const auto loads = offsets_.begin() + 1;
-    for (const int64_t row : order) {
+    for (const int64_t row : longest_first(inputs)) {
       // Equal rows go in blocks, which keeps the threads' writes to the output apart.
       const auto load = inputs.lengths ? std::min_element(loads, offsets_.end())
                                        : loads + row * shares / inputs.batch;

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence
 
 from pytsm.nn.dropout import dropout_mask
+from pytsm.nn.grud_series import Series, Values, as_series, reversed_rows
 from pytsm.ops.grud import Inputs, Outputs, run_cell
 from pytsm.ops.grud_checks import weight_shapes
-from pytsm.ops.sparse import SparseValues
 
 _DECAYS = ("decay_x_weight", "decay_x_bias", "decay_h_weight", "decay_h_bias")
 # The parameters that each variant has beyond a plain GRU's.
@@ -24,10 +24,8 @@ VARIANTS = {
     "simple_no_gaps": ("weight_mh",),
 }
 
-_Data = tuple[Tensor, Tensor | None, Tensor | None]  # x, times, lengths
-_Start = tuple[
-    Tensor | None, Tensor | None, Tensor | None, Tensor | None
-]  # hidden, last, gap, time
+# A direction's hidden, last, gap and time.
+_Start = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 
 class GRUDState(NamedTuple):
@@ -139,7 +137,7 @@ class GRUD(nn.Module):
 
     def forward(
         self,
-        x: Tensor | PackedSequence | SparseValues,
+        x: Values,
         times: Tensor | PackedSequence | None = None,
         lengths: Tensor | Sequence[int] | None = None,
         state: GRUDState | None = None,
@@ -149,12 +147,13 @@ class GRUD(nn.Module):
 
         Args:
             x: Values [B,T,D], NaN where missing. A ``PackedSequence`` gives a packed output.
+                ``SparseValues`` suit many variables of which a step has few.
             times: [B,T] or [T], not decreasing, in any unit. By default steps are 1 apart.
             lengths: [B], the number of real steps in each row. Padding may hold anything.
             state: What an earlier call returned.
             mask: [B,T,D], false or zero where a value is missing whatever ``x`` holds.
         """
-        output, state = self._run(x, times, lengths, state, mask, sequence=True)
+        output, state = self._run(as_series(x, times, lengths, mask), state, sequence=True)
         if isinstance(x, PackedSequence):
             order = slice(None) if x.sorted_indices is None else x.sorted_indices
             sorted_lengths = (x.batch_sizes > torch.arange(len(output))[:, None]).sum(1)
@@ -164,25 +163,19 @@ class GRUD(nn.Module):
 
     def final(
         self,
-        x: Tensor | PackedSequence | SparseValues,
+        x: Values,
         times: Tensor | PackedSequence | None = None,
         lengths: Tensor | Sequence[int] | None = None,
         state: GRUDState | None = None,
         mask: Tensor | PackedSequence | None = None,
     ) -> GRUDState:
         """The state alone. Under ``no_grad`` the top layer's output is never stored."""
-        return self._run(x, times, lengths, state, mask, sequence=False)[1]
+        return self._run(as_series(x, times, lengths, mask), state, sequence=False)[1]
 
     def _run(
-        self, x: Any, times: Any, lengths: Any, state: Any, mask: Any, sequence: bool
+        self, data: Series, state: GRUDState | None, sequence: bool
     ) -> tuple[Tensor, GRUDState]:
-        if isinstance(x, SparseValues):
-            if lengths is None:
-                lengths = [times.shape[1]] * times.shape[0]
-            lengths = torch.as_tensor(lengths, device=x.values.device)
-            steps = int(lengths.max()) if times is None else times.shape[-1]
-            x = x.dense(lengths, steps, self.input_size)
-        data = x, _, lengths = _padded(x, times, lengths, mask)
+        batch = data.x.shape[0]
         if state is not None and not (isinstance(state, (tuple, list)) and len(state) == 5):
             raise TypeError("state must be a GRUDState from an earlier call or initial_state()")
         hidden, last, gap, time, lower = (None,) * 5 if state is None else state
@@ -191,13 +184,13 @@ class GRUD(nn.Module):
         if self.num_layers == 1 and not self.bidirectional:
             done = self._cell(self._cells[0][0], data, (hidden, last, gap, time), sequence)
             if lower is None:
-                lower = done.hidden.new_empty(x.shape[0], 0)
+                lower = done.hidden.new_empty(batch, 0)
             return done.output, GRUDState(*done[1:], lower)
 
         starts: Sequence[Any] = [None] * self.num_layers
         if hidden is not None and lower is not None:
-            if hidden.shape != (x.shape[0], self.output_size):
-                raise ValueError(f"state.hidden must have shape {[x.shape[0], self.output_size]}")
+            if hidden.shape != (batch, self.output_size):
+                raise ValueError(f"state.hidden must have shape {[batch, self.output_size]}")
             starts = torch.cat([lower, hidden], 1).chunk(self.num_layers, 1)
         layers = [self._layer(0, data, (starts[0], last, gap, time), sequence)]
         for layer in range(1, self.num_layers):
@@ -205,76 +198,35 @@ class GRUD(nn.Module):
             start = 0 * layers[-1].hidden.detach()
             if starts[layer] is not None:
                 start = start + starts[layer]
-            data = layers[-1].output, None, lengths
+            data = Series(layers[-1].output, None, data.lengths)
             layers.append(self._layer(layer, data, (start, None, None, None), sequence))
         lower = torch.cat([layer.hidden for layer in layers], 1)[:, : -self.output_size]
         return layers[-1].output, GRUDState(layers[-1].hidden, *layers[0][2:], lower)
 
-    def _layer(self, layer: int, data: _Data, start: _Start, sequence: bool) -> Outputs:
+    def _layer(self, layer: int, data: Series, start: _Start, sequence: bool) -> Outputs:
         cells, sequence = self._cells[layer], sequence or layer + 1 < self.num_layers
         if not self.bidirectional:
             return self._cell(cells[0], data, start, sequence)
-        x, times, lengths = data
         hidden, last, gap = [(None, None) if t is None else t.tensor_split(2, 1) for t in start[:3]]
         ahead = self._cell(cells[0], data, (hidden[0], last[0], gap[0], start[3]), sequence)
-        times = None if times is None else -_reversed(times, lengths).to(ahead.time.dtype)
-        data = _reversed(x, lengths), times, lengths
+        data = data.reversed(ahead.time.dtype)
         back = self._cell(cells[1], data, (hidden[1], last[1], gap[1], None), sequence)
-        output = torch.cat([ahead.output, _reversed(back.output, lengths)], 2) if sequence else x
+        output = ahead.output
+        if sequence:
+            output = torch.cat([output, reversed_rows(back.output, data.lengths)], 2)
         joined = [torch.cat(pair, 1) for pair in zip(ahead[1:4], back[1:4], strict=True)]
         return Outputs(output, joined[0], joined[1], joined[2], ahead.time)
 
     def _cell(
-        self, names: tuple[str | None, ...], data: _Data, start: _Start, sequence: bool
+        self, names: tuple[str | None, ...], data: Series, start: _Start, sequence: bool
     ) -> Outputs:
         # getattr takes a fifth of a streamed step, but is needed for a parametrised weight.
         own = self._parameters
         weights: list[Any] = [n and (own[n] if n in own else getattr(self, n)) for n in names]
-        inputs = Inputs(*data, None, *start, *weights)
+        inputs = Inputs(data.x, data.times, data.lengths, None, *start, *weights)
         if self.training and self.dropout:
             paths = 1 + (inputs.weight_mh is not None) + (inputs.weight_dh is not None)
             width = paths * inputs.weight_ih.shape[1] + self.hidden_size
             keep = dropout_mask((inputs.x.shape[0], width), self.dropout, inputs.bias)
             inputs = inputs._replace(keep=keep)
-        return run_cell(inputs, self.variant == "forward", sequence)
-
-
-def _padded(x: Any, times: Any, lengths: Any, mask: Any) -> _Data:
-    """Brings the forms that the layer accepts to the one that the op takes."""
-    if isinstance(x, PackedSequence):
-        if lengths is not None:
-            raise ValueError("a PackedSequence carries its lengths; leave lengths out")
-        x, lengths = pad_packed_sequence(x, batch_first=True)
-        times, mask = (
-            pad_packed_sequence(t, batch_first=True)[0] if isinstance(t, PackedSequence) else t
-            for t in (times, mask)
-        )
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, not {type(x).__name__}")
-    if x.dim() != 3:
-        raise ValueError(f"x must have shape [batch, steps, variables], not {list(x.shape)}")
-    if mask is not None:
-        mask = torch.as_tensor(mask, device=x.device)
-        if mask.shape != x.shape:
-            raise ValueError(f"mask must have x's shape {list(x.shape)}, not {list(mask.shape)}")
-        x = torch.where(mask.bool(), x, torch.nan)
-    if times is not None:
-        if not isinstance(times, Tensor):
-            raise TypeError(f"times must be a tensor, not {type(times).__name__}")
-        if times.dim() == 1:
-            times = times.expand(x.shape[0], -1)
-    if lengths is not None:
-        lengths = torch.as_tensor(lengths, device=x.device)
-    return x, times, lengths
-
-
-def _reversed(sequences: Tensor, lengths: Tensor | None) -> Tensor:
-    """Turns each row of [B,T,...] round within its length, leaving its padding in place."""
-    if lengths is None:
-        return sequences.flip(1)
-    batch, steps = sequences.shape[:2]
-    step = torch.arange(steps, device=sequences.device)
-    end = lengths.clamp(0, steps)[:, None]
-    source = torch.where(step < end, end - 1 - step, step)
-    source = source + steps * torch.arange(batch, device=sequences.device)[:, None]
-    return sequences.flatten(0, 1).index_select(0, source.flatten()).view(sequences.shape)
+        return run_cell(inputs, self.variant == "forward", sequence, data.sparse)

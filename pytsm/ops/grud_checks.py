@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pytsm.ops.grud_reference import NO_TIME, Inputs
+from pytsm.ops.sparse import SparseValues
 
 CLOCK = ("times", "lengths", "time")  # the inputs that do not share the weights' dtype
 _Expected = tuple[str, Tensor | None, tuple[int, ...], torch.dtype]
@@ -57,7 +58,7 @@ def weight_shapes(variables: int, size: int) -> dict[str, tuple[int, ...]]:
     }
 
 
-def checked_data(inputs: Inputs) -> Inputs:
+def checked_data(inputs: Inputs, sparse: bool) -> Inputs:
     """The inputs in the dtypes that the cell takes. Refuses data that does not fit the weights."""
     x, times, lengths, keep, hidden, last, gap, time, weight_ih, weight_hh = inputs[:10]
     size, variables = weight_hh.shape[1], weight_ih.shape[1]
@@ -68,7 +69,7 @@ def checked_data(inputs: Inputs) -> Inputs:
     dtype = weight_hh.dtype
     clock = torch.int64 if times is not None and times.dtype is torch.int64 else torch.float64
     expected = (
-        ("x", x, (batch, steps, variables), dtype),
+        ("x", x, (batch, steps, 0 if sparse else variables), dtype),
         ("times", times, (batch, steps), clock),
         ("lengths", lengths, (batch,), torch.int64),
         ("keep", keep, (batch, paths * variables + size), dtype),
@@ -84,11 +85,31 @@ def checked_data(inputs: Inputs) -> Inputs:
         name: _as_float(name, getattr(inputs, name), dtype) for name in names if name not in CLOCK
     }
     if lengths is not None and "lengths" in names:
-        if lengths.is_floating_point() or lengths.dtype is torch.bool:
-            raise TypeError(f"lengths must be integers, not {lengths.dtype}")
-        changed["lengths"] = lengths.long()
+        changed["lengths"] = _as_int64("lengths", lengths)
     times, time = _on_one_clock(times, time)
     return inputs._replace(times=times, time=time, **changed)
+
+
+def checked_sparse(sparse: SparseValues, inputs: Inputs) -> SparseValues:
+    """The same for measurements that stand in for ``inputs.x``."""
+    values, columns, offsets = sparse
+    dtype = inputs.weight_hh.dtype
+    expected = (
+        ("x.values", values, (values.numel(),), dtype),
+        ("x.columns", columns, (values.numel(),), torch.int64),
+        ("x.offsets", offsets, (offsets.numel(),), torch.int64),
+    )
+    if not offsets.numel():
+        raise ValueError("x.offsets must hold at least its leading 0")
+    if "x.values" in _other_dtypes(expected, inputs.weight_hh.device):
+        values = _as_float("x.values", values, dtype)
+    return SparseValues(values, _as_int64("x.columns", columns), _as_int64("x.offsets", offsets))
+
+
+def _as_int64(name: str, tensor: Tensor) -> Tensor:
+    if tensor.is_floating_point() or tensor.dtype is torch.bool:
+        raise TypeError(f"{name} must be integers, not {tensor.dtype}")
+    return tensor.long()
 
 
 def _as_float(name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pytsm.ops.fused import in_plain_memory
+
 
 class SparseValues(NamedTuple):
     """What ``x`` [B,T,D] holds, as compressed rows: one for each real step, series after series.
@@ -32,19 +34,80 @@ class SparseValues(NamedTuple):
         """
         steps = x.flatten(0, 1) if lengths is None else x[_real(lengths, x.shape[1])]
         observed = ~steps.isnan()
-        offsets = torch.nn.functional.pad(observed.sum(1).cumsum(0), (1, 0))
-        return cls(steps[observed], observed.nonzero()[:, 1], offsets)
+        return cls(steps[observed], observed.nonzero()[:, 1], _offsets(observed.sum(1)))
 
     def dense(self, lengths: Tensor, steps: int, width: int) -> Tensor:
         """[B, steps, width], with NaN where missing and in the padding."""
-        places = self.places(lengths, steps)
-        x = self.values.new_full((len(lengths) * steps, width), torch.nan)
-        return x.index_put((places, self.columns), self.values).unflatten(0, (len(lengths), steps))
+        places, batch = self.places(lengths, steps), lengths.shape[0]
+        x = self.values.new_full((batch * steps, width), torch.nan)
+        return x.index_put((places, self.columns), self.values).unflatten(0, (batch, steps))
 
     def places(self, lengths: Tensor, steps: int) -> Tensor:
         """Each measurement's step in the flattened [B, steps] batch."""
-        real = _real(lengths, steps).flatten().nonzero()[:, 0]
+        count = self.offsets.shape[0] - 1
+        padding = steps - lengths
+        skipped = (padding.cumsum(0) - padding).repeat_interleave(lengths, output_size=count)
+        real = torch.arange(count, device=lengths.device) + skipped
         return real.repeat_interleave(self.offsets.diff(), output_size=self.values.shape[0])
+
+    def check(self, lengths: Tensor, steps: int, width: int) -> None:
+        """Raises ValueError unless these are measurements of a [B, steps, width] batch.
+
+        Tensors that hold no data, as while tracing, pass.
+        """
+        if torch.compiler.is_compiling() or not in_plain_memory((*self[1:], lengths)):
+            return
+        if (outside := (lengths < 0) | (lengths > steps)).any():
+            row = int(outside.nonzero()[0])
+            raise ValueError(f"lengths is not between 0 and the number of steps at row {row}")
+        if len(self.offsets) != (count := int(lengths.sum())) + 1:
+            raise ValueError(
+                f"x.offsets must have {count + 1} entries, one more than the {count} real steps, "
+                f"not {len(self.offsets)}"
+            )
+        ends = self.offsets[[0, -1]].tolist()
+        if ends != [0, len(self.values)] or (self.offsets.diff() < 0).any():
+            raise ValueError(f"x.offsets must rise from 0 to the {len(self.values)} values")
+        self._check_measurements(self.places(lengths, steps), steps, width)
+
+    def _check_measurements(self, places: Tensor, steps: int, width: int) -> None:
+        faults = {
+            f"has no such variable, of {width},": (self.columns < 0) | (self.columns >= width)
+        }
+        if in_plain_memory([self.values]):
+            faults["is infinite"] = self.values.isinf()
+        cells = places * width + self.columns
+        if not (cells.diff() > 0).all():
+            cells, order = cells.sort()
+            repeats = order[1:][cells.diff() == 0]
+            faults["has two values"] = torch.zeros_like(cells).index_fill(0, repeats, 1).bool()
+        for problem, where in faults.items():
+            if where.any():
+                first = int(where.nonzero()[0])
+                row, step = divmod(int(places[first]), steps)
+                variable = int(self.columns[first])
+                raise ValueError(f"x {problem} at row {row}, step {step}, variable {variable}")
+
+    def reversed(self, lengths: Tensor) -> "SparseValues":
+        """The same measurements, with the steps of each series in reverse order."""
+        count, total = self.offsets.shape[0] - 1, self.values.shape[0]
+        first_plus_last = 2 * lengths.cumsum(0) - lengths - 1
+        sources = first_plus_last.repeat_interleave(lengths, output_size=count)
+        sources = sources - torch.arange(count, device=lengths.device)
+        sizes = self.offsets.diff()[sources]
+        offsets = _offsets(sizes)
+        shifts = (self.offsets[sources] - offsets[:-1]).repeat_interleave(sizes, output_size=total)
+        order = torch.arange(total, device=lengths.device) + shifts
+        return SparseValues(self.values.index_select(0, order), self.columns[order], offsets)
+
+
+torch.serialization.add_safe_globals([SparseValues])
+# Lets torch.export.save write a program that takes them.
+torch.utils._pytree._register_namedtuple(SparseValues, serialized_type_name="pytsm.nn.SparseValues")
+
+
+def _offsets(sizes: Tensor) -> Tensor:
+    return torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
 
 
 def _real(lengths: Tensor, steps: int) -> Tensor:
