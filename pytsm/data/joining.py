@@ -9,6 +9,7 @@ from pytsm.data import clock, names
 from pytsm.data.cells import from_observed, run_starts
 from pytsm.data.ids import spelled
 from pytsm.data.sequences import Sequences
+from pytsm.data.visits import Visits
 
 
 def joined(left: Sequences, right: Sequences, how: str) -> dict[str, Any]:
@@ -45,7 +46,7 @@ def joined(left: Sequences, right: Sequences, how: str) -> dict[str, Any]:
     columns = np.concatenate([ours.columns, theirs.columns + len(left.column_names)])
     values = np.concatenate([ours.values, theirs.values])
     by_step = np.argsort(steps, kind="stable")
-    variables = (*left.column_names, *right.column_names)
+    variables = (*left.column_names, *_added_names(left, right))
     cells = steps[by_step], columns[by_step], values[by_step]
     static = _static(left, right, places, len(ids))
     return {
@@ -77,10 +78,21 @@ def _check(left: Sequences, right: Sequences, how: str) -> None:
             f"the times are {_kind_of_time(left)} on one side and {_kind_of_time(right)} on the "
             "other; read both with the same origin= and timezone="
         )
-    places = names.positions(right.column_names, left.column_names)
+
+
+def _added_names(left: Sequences, right: Sequences) -> list[str]:
+    """The names of ``right``'s columns. A code that is also a variable stays apart from it."""
+    added = list(right.column_names)
+    if isinstance(right, Visits):
+        taken = names.positions(added, left.column_names) >= 0
+        added = [
+            f"{code}:occurred" if clash else code for code, clash in zip(added, taken, strict=True)
+        ]
+    places = names.positions(added, left.column_names)
     if np.any(places >= 0):
         shared = [left.column_names[place] for place in places[places >= 0]]
         raise ValueError(f"both have {names.preview(shared)}; rename or leave out one side's")
+    return added
 
 
 def _kind_of_time(data: Sequences) -> str:

@@ -1,5 +1,6 @@
 """The one rule by which labels, weights and groups are matched to rows."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,8 @@ def label_table(data: Any, y: Any, argument: str = "y") -> pd.DataFrame:
     if hasattr(y, "to_pandas"):  # Polars and Arrow: a lone column has no ids, so it is plain
         y = y.to_pandas()
         y = y.to_numpy() if y.ndim == 1 else y
+    if isinstance(y, Mapping):
+        y = pd.Series(y).rename_axis("id")
     if not isinstance(y, pd.Series | pd.DataFrame):
         values = arrays.to_numpy(y)
         if values.ndim not in (1, 2) or len(values) != len(data) or 0 in values.shape[1:]:
@@ -99,12 +102,13 @@ def _keyed(table: pd.DataFrame, data: Sequences, argument: str) -> pd.DataFrame:
             f"pass {argument}.set_index(...)"
         )
     table = table.set_index(ids) if ids else table
-    if timed and table.shape[1] > 1:
-        times = _named(table, _TIME_NAMES) or [
-            name for name in table if _holds_the_times(table[name], data)
-        ]
-        table = table.set_index(times[:1], append=True) if times else table
-    return table
+    if table.shape[1] == 1:
+        return table
+    # Labels as of a time must not be taken for labels of the whole series, which holds the future.
+    times = _named(table, _TIME_NAMES) if timed or ids else []
+    if timed and not times:
+        times = [name for name in table if _holds_the_times(table[name], data)]
+    return table.set_index(times[:1], append=True) if times else table
 
 
 def _is_flag(column: pd.Series) -> bool:

@@ -257,7 +257,7 @@ class Panel(Sequences):
 
         Args:
             other: Whole series on the same clock. Each code of Visits becomes a variable that
-                is 1 where the code occurs.
+                is 1 where the code occurs, named ``CODE:occurred`` if its own name is taken.
             how: ``"outer"`` also keeps the series that only ``other`` has, after this Panel's own.
                 ``"left"`` leaves those out.
 

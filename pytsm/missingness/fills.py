@@ -1,10 +1,12 @@
 """The simple fills that an imputer has to beat."""
 
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from pytsm.data import Panel
 from pytsm.missingness.table import TableView
 
 Method = Literal["mean", "median", "last", "linear"]
@@ -69,4 +71,7 @@ def fill(X: Any, method: Method = "mean") -> Any:
             share = np.where(numeric, near.share, near.share.round())
         values = near._replace(share=share).interpolate(values)
     values = np.where(np.isnan(values), usual, values)
-    return view.filled(places, [(slice(None), values)], classes)
+    filled = view.filled(places, [(slice(None), values)], classes)
+    if method == "linear" and isinstance(filled, Panel):
+        return replace(filled, filled_from_future=True)
+    return filled

@@ -35,7 +35,7 @@ class Task:
 
     def __init_subclass__(cls) -> None:
         if not cls.__module__.startswith("pytsm."):
-            storable(cls.__name__)(cls)  # a user's subclass; ours carry explicit tags
+            storable(f"own {cls.__name__}")(cls)  # a user's task must not take the tag of ours
 
     @property
     def outputs(self) -> int:

@@ -27,7 +27,7 @@ class Regression(Task):
     """The outputs are standardised targets: each target's mean, or its quantiles side by side."""
 
     center: np.ndarray  # float64 [targets]
-    spread: np.ndarray
+    spread: np.ndarray  # 0 for a constant target, which is then predicted exactly
     levels: tuple[float, ...]  # the quantiles, in the caller's order; none for the mean
 
     @classmethod
@@ -38,7 +38,7 @@ class Regression(Task):
         if len(levels):  # these losses shrug off wild targets, so their scale should too
             center = np.nanmedian(values, axis=0)
             spread = np.nanmean(np.abs(values - center), axis=0)
-        return cls(names, center, np.where(spread > 0, spread, 1), tuple(map(float, levels)))
+        return cls(names, center, spread, tuple(map(float, levels)))
 
     @property
     def _each(self) -> int:
@@ -50,7 +50,8 @@ class Regression(Task):
         return len(self.names) * self._each
 
     def targets(self, labels: pd.DataFrame) -> np.ndarray:
-        return ((as_numbers(labels) - self.center) / self.spread).astype(np.float32)
+        spread = np.where(self.spread > 0, self.spread, 1)
+        return ((as_numbers(labels) - self.center) / spread).astype(np.float32)
 
     def losses(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if not self.levels:

@@ -139,3 +139,25 @@ def test_a_data_loader_gives_the_panels_batches():
     for batch in (plain, stacked):
         for got, wanted in zip(batch, panel.batch([0, 1, 2]), strict=True):
             assert_array_equal(got.numpy(), wanted)
+
+
+def test_a_code_stays_apart_from_a_variable_of_its_name():
+    labs = Panel.from_array([[[140]]], variables=["Na"], ids=[7])
+    both = labs.join(Visits.from_lists([[["Na"]]], [[0]], [7]))
+    assert (both.variables, both.values.tolist()) == (("Na", "Na:occurred"), [[140, 1]])
+
+
+def test_labels_as_of_a_time_do_not_label_the_whole_series():
+    panel = Panel.from_array(np.ones((2, 3, 1)), ids=[20, 10])
+    table = pd.DataFrame({"id": [10, 20], "time": [1, 1], "days": [4.5, 2.0]})
+    with pytest.raises(ValueError, match=r"panel\.at"):
+        match_labels(panel, table)
+    assert match_labels(panel.at(table["id"], table["time"]), table).tolist() == [4.5, 2.0]
+    assert match_labels(panel, {10: "a", 20: "b"}).tolist() == ["b", "a"]
+
+
+def test_values_interpolated_from_the_future_give_no_prediction_times():
+    panel = Panel.from_array([[[1], [NAN], [3]]])
+    assert pytsm.missingness.fill(panel, "last").at(0, 1).values.tolist() == [[1], [1]]
+    with pytest.raises(ValueError, match="filled from later steps"):
+        pytsm.missingness.fill(panel, "linear").at(0, 1)

@@ -101,6 +101,11 @@ def test_quantiles_of_several_targets_cover_their_share():
     assert model.score(x[1000:], hidden[1000:]) > 0.55
 
 
+def test_a_constant_target_is_predicted_exactly():
+    predicted = regressor(max_epochs=1).fit(PANEL, np.c_[np.full(200, 1e-6), Y]).predict(FRESH)
+    assert_allclose(predicted[:, 0], 1e-6)
+
+
 def test_an_unknown_label_teaches_nothing():
     censored = np.where((np.arange(200) % 4 > 1) & (Y == 1), np.nan, Y)
     y = pd.DataFrame({"soon": Y, "later": censored}, pd.Index(PANEL.ids, name="id"))
