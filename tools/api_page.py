@@ -19,8 +19,8 @@ CONVENTIONAL = {"self", "cls", "args", "kwargs", "X", "y", "device", "dtype"}
 INTRODUCTION = """# Public names
 
 Everything on this page is public, and all other modules are internal. Each name's docstring gives
-its arguments, its result and an example: try `help(pytsm.Classifier)`. The page is written from those
-docstrings by `python -m tools.api_page`.
+its arguments, its result and an example: try `help(pytsm.Classifier)`. The page is written from
+those docstrings by `python -m tools.api_page`.
 """
 
 
