@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.measure import race
-from pytsm.cli.contests import finishing
+from pytsm.timing import finishing
 
 DRY_RUN = "PYTSM_GPU_DRY_RUN" in os.environ
 DEVICE = "cpu" if DRY_RUN else "cuda"

@@ -6,7 +6,7 @@ import statistics
 import time
 from pathlib import Path
 
-from pytsm.cli.contests import time_in_turns
+from pytsm.timing import time_in_turns
 
 
 def race(benchmark, contenders, seconds=0.3, turns=3):

@@ -9,10 +9,10 @@ from torch.nn import functional
 
 from benchmarks.measure import peak_memory, race
 from benchmarks.padded_hitanet import padded_hitanet, ragged_lengths, visits
-from pytsm.cli.contests import stepper
 from pytsm.nn.attention import TimeAwareAttention
 from pytsm.nn.linear import Linear
 from pytsm.ops.attention import ragged_attention
+from pytsm.timing import stepper
 
 # lengths, width
 BATCHES = {

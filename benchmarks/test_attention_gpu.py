@@ -7,10 +7,10 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from benchmarks.gpu import DEVICE, DRY_RUN, kernel_microseconds, needs_gpu, race_on_gpu
 from benchmarks.padded_hitanet import padded_hitanet, ragged_lengths, visits
 from benchmarks.test_attention import milliseconds_and_ratios
-from pytsm.cli.contests import stepper
 from pytsm.nn.attention import TimeAwareAttention
 from pytsm.ops.attention import ragged_attention
 from pytsm.ops.ragged import locate
+from pytsm.timing import stepper
 
 pytestmark = needs_gpu
 

@@ -8,9 +8,9 @@ import torch
 
 import pytsm
 from benchmarks.measure import race
-from pytsm.cli.contests import dense, pypots_grud, series, training_step
 from pytsm.ops import backends
 from pytsm.ops.grud import Inputs, grud
+from pytsm.timing import dense, pypots_grud, series, training_step
 
 # batch, steps, variables, hidden
 SHAPES = [
@@ -143,7 +143,7 @@ def test_other_ways_in(benchmark, report, shape):
 MEMORY_PROBE = """
 import sys, pytsm
 from benchmarks.measure import peak_memory
-from pytsm.cli.contests import series, training_step
+from pytsm.timing import series, training_step
 batch, steps, variables, size = map(int, sys.argv[2:])
 layer = pytsm.nn.GRUD(variables, size)
 with pytsm.backend(sys.argv[1]):

@@ -10,9 +10,9 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 import pytsm
 from benchmarks.measure import seconds_of
-from pytsm.cli.contests import peer
 from pytsm.nn.grud import VARIANTS
 from pytsm.ops import backends
+from pytsm.timing import peer
 
 PAPERS_NETWORK = {"summary_size": 0, "n_members": 1}
 SETTINGS = {"default": {}, "one member": {"n_members": 1}}

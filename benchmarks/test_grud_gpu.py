@@ -9,7 +9,7 @@ import torch
 
 import pytsm
 from benchmarks.gpu import DEVICE, DRY_RUN, kernel_microseconds, needs_gpu, race_on_gpu
-from pytsm.cli.contests import dense, series, training_step
+from pytsm.timing import dense, series, training_step
 
 pytestmark = needs_gpu
 

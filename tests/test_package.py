@@ -15,6 +15,7 @@ PACKAGE = Path(pytsm.__file__).parent
 LAYERS = [
     "__main__",
     "cli",
+    "timing",
     "plot",
     "estimators",
     "tasks",

@@ -14,7 +14,7 @@ import pytsm
 from benchmarks.test_gain import miss_forest
 from benchmarks.wide.job import Job, beside_plain_torch, flushed
 from benchmarks.wide.layers import uneven
-from pytsm.cli.contests import peer
+from pytsm.timing import peer
 
 
 def walks(*shape, missing=0.6):

@@ -6,7 +6,7 @@ from torch.nn import functional
 from benchmarks.padded_hitanet import padded_hitanet, ragged_lengths, visits
 from benchmarks.wide.job import Job, agrees_with_plain_torch, beside_plain_torch
 from pytsm import nn, ops
-from pytsm.cli.contests import dense, series, stepper
+from pytsm.timing import dense, series, stepper
 
 
 def uneven(batch, steps, kind="ragged"):

@@ -1,10 +1,11 @@
 """Arguments that several commands take."""
 
+import csv
 import dataclasses
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,6 +26,17 @@ Settings = Annotated[
     list[str] | None,
     Option("--set", metavar="NAME=VALUE", help='A model option; see "pytsm options". Repeatable.'),
 ]
+
+
+def listed(text: str | None) -> list[str]:
+    """The names in "a,b", or in '"a, with a comma",b'."""
+    return [name.strip() for name in next(csv.reader([text or ""])) if name.strip()]
+
+
+def unlisted(names: Iterable[str]) -> str:
+    """The text of which :func:`listed` gives these names."""
+    return ",".join('"' + name.replace('"', '""') + '"' for name in names)
+
 
 _KEYWORD = re.compile(
     r"\b(id|time|variable|value|columns|static|categorical|decimal|time_format|timezone|missing"

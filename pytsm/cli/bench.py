@@ -50,7 +50,7 @@ def bench(
     import pandas as pd
     import torch
 
-    from pytsm.cli import contests
+    from pytsm import timing
     from pytsm.estimators.base import as_device
     from pytsm.ops import backends
 
@@ -71,8 +71,8 @@ def bench(
         say(
             f"Timing {kernel}{absent if peer and not importlib.util.find_spec(peer) else ''}", quiet
         )
-        calls = getattr(contests, kernel.name)(**shape, device=place)
-        times = contests.median_seconds(calls, seconds, place)
+        calls = getattr(timing, kernel.name)(**shape, device=place)
+        times = timing.median_seconds(calls, seconds, place)
         size = " ".join(f"{name}={value}" for name, value in shape.items())
         rows += [(str(kernel), size, n, 1e3 * s, s / times["pytsm"]) for n, s in times.items()]
     output.write(pd.DataFrame(rows, columns=["kernel", "shape", "contender", "ms", "ratio"]))

@@ -78,7 +78,7 @@ def explain(
     pytsm explain h.pytsm claims.csv --series 00123 --plot visits.png
     """
     output.check(model, *data or (), reading.static_file, plot=plot)
-    estimator = models.loaded(model, device, quiet, *models.CLASSIFIERS)
+    estimator = models.loaded(model, device, quiet, *models.PREDICTORS)
     kind = models.kind_of(estimator)
     if kind == "grud":
         curves = estimator.decay_curves().rename_axis(columns="variable").unstack()

@@ -44,7 +44,7 @@ def fit(
         raise typer.BadParameter("gain takes no labels", param_hint="--labels")
     estimator = models.made(model, settings, seed, device, quiet)
     y: Any = None
-    if model in models.CLASSIFIERS or (model == "retriever" and (labels or reading.label)):
+    if model in models.PREDICTORS or (model == "retriever" and (labels or reading.label)):
         y = reading.labels(labels, data)
     X = reading.gappy(data, estimator) if model == "gain" else reading.series(data)
     quiet = quiet or os.environ.get("RANK", "0") != "0"

@@ -1,28 +1,27 @@
-"""The five models by their names on the command line, and their options as text."""
+"""The models by their names on the command line, and their options as text."""
 
 import difflib
 import enum
 import json
-import typing
+import runpy
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from typer import BadParameter
 
 import pytsm
+from pytsm.cli.arguments import listed
 
-CLASSES = {
-    "grud": "GRUDClassifier",
-    "hitanet": "HiTANetClassifier",
-    "camelot": "CAMELOTClassifier",
-    "gain": "GAINImputer",
-    "retriever": "Retriever",
-}
-CLASSIFIERS = ("grud", "hitanet", "camelot")
-OWN_FLAGS = {"random_state": "--seed", "device": "--device", "verbose": "--quiet"}
+if TYPE_CHECKING:
+    from torch import nn
+
+    from pytsm.estimators.options import Rule
 
 
 class Kind(enum.StrEnum):
+    classifier = "classifier"
+    regressor = "regressor"
     grud = "grud"
     hitanet = "hitanet"
     camelot = "camelot"
@@ -30,57 +29,135 @@ class Kind(enum.StrEnum):
     retriever = "retriever"
 
 
-def kind_of(model: Any) -> str:
+CLASSES = {
+    "classifier": "Classifier",
+    "regressor": "Regressor",
+    "grud": "GRUDClassifier",
+    "hitanet": "HiTANetClassifier",
+    "camelot": "CAMELOTClassifier",
+    "gain": "GAINImputer",
+    "retriever": "Retriever",
+}
+PREDICTORS = ("classifier", "regressor", "grud", "hitanet", "camelot")
+OWN_FLAGS = {
+    "random_state": "--seed",
+    "device": "--device",
+    "verbose": "--quiet",
+    "warm_start": "--warm-start",
+}
+# What a fitted model accepts as new data. Every other option took effect when it was fitted.
+_OPTIONS_OF_USE = ("allow_absent", "unknown_categories")
+
+
+def kind_of(model: object) -> str:
     return next(kind for kind, name in CLASSES.items() if name == type(model).__name__)
 
 
-def loaded(path: Path, device: str, quiet: bool, *kinds: str) -> Any:
-    """The model in a file, which must be of one of these kinds."""
-    model = pytsm.load(path, device)
-    if kinds and kind_of(model) not in kinds:
-        raise ValueError(
-            f"{path} holds a {kind_of(model)} model; this command needs one from "
-            f"pytsm fit --model {' or '.join(kinds)}"
-        )
-    return model.set_params(verbose=not quiet)
-
-
-def rules(kind: str) -> dict[str, Any]:
-    """What each option of a model must be."""
-    from pytsm.estimators.options import rule_for
+def rules(kind: str) -> dict[str, "Rule"]:
+    """What each option that ``--set`` takes must be."""
+    from pytsm.estimators.options import rules_of
 
     model = getattr(pytsm, CLASSES[kind])
-    hints = typing.get_type_hints(model, include_extras=True)
-    return {name: rule_for(hints[name]) for name in model().get_params() if name not in OWN_FLAGS}
+    return {name: rules_of(model)[name] for name in model().get_params() if name not in OWN_FLAGS}
 
 
-def _parsed(text: str, default: Any, rule: Any) -> Any:
-    if isinstance(default, tuple):
-        return tuple(part.strip() for part in text.split(",") if part.strip())
-    try:
-        value = None if text.lower() == "none" else json.loads(text.lower())
-    except ValueError:
-        return text
-    return text if rule.holds(text) and not rule.holds(value) else value
-
-
-def made(kind: str, settings: list[str] | None, seed: int, device: str, quiet: bool) -> Any:
+def made(kind: str, settings: Sequence[str] | None, seed: int, device: str, quiet: bool) -> Any:
     """An unfitted model with the options of ``--set``."""
     model = getattr(pytsm, CLASSES[kind])(random_state=seed, device=device, verbose=not quiet)
-    known = rules(kind)
+    return model.set_params(**options_in(settings, kind))
+
+
+def loaded(
+    path: Path, device: str, quiet: bool, *kinds: str, settings: Sequence[str] | None = None
+) -> Any:
+    """The model in a file, which must be of one of these kinds, with the options of ``--set``."""
+    texts = dict(_pairs(settings))
+    encoder = texts.pop("encoder", None)
+    if fixed := [name for name in texts if name not in _OPTIONS_OF_USE]:
+        raise BadParameter(
+            f"a fitted model takes only {' and '.join(_OPTIONS_OF_USE)}, not {fixed[0]}",
+            param_hint="--set",
+        )
+    model = pytsm.load(path, device, None if encoder is None else _own_encoder(encoder))
+    kind = kind_of(model)
+    if kinds and kind not in kinds:
+        raise ValueError(
+            f"{path} holds a {kind} model; this command needs one from "
+            f"pytsm fit --model {' or '.join(kinds)}"
+        )
+    options = {name: _value(name, text, kind) for name, text in texts.items()}
+    return model.set_params(verbose=not quiet, **options)
+
+
+def options_in(settings: Sequence[str] | None, kind: str) -> dict[str, Any]:
+    """The values of ``NAME=VALUE`` settings for this kind of model."""
+    return {name: _value(name, text, kind) for name, text in _pairs(settings)}
+
+
+def _pairs(settings: Sequence[str] | None) -> Iterator[tuple[str, str]]:
     for setting in settings or ():
         name, equals, text = (part.strip() for part in setting.partition("="))
-        name = name.replace("-", "_")
         if not equals:
             raise BadParameter(f"write NAME=VALUE, not {setting!r}", param_hint="--set")
-        if name not in known:
-            near = (
-                [OWN_FLAGS[name]] if name in OWN_FLAGS else difflib.get_close_matches(name, known)
-            )
-            hint = f"try {near[0]}" if near else f'see "pytsm options {kind}"'
-            raise BadParameter(f"{kind} has no option {name!r}; {hint}", param_hint="--set")
-        value = _parsed(text, getattr(model, name), known[name])
-        if not known[name].holds(value):
-            raise BadParameter(f"{name} must be {known[name].text}, not {text}", param_hint="--set")
-        model.set_params(**{name: value})
-    return model
+        yield name.replace("-", "_"), text
+
+
+def _value(name: str, text: str, kind: str) -> Any:
+    """The first reading of ``text`` that the option accepts."""
+    known = rules(kind)
+    if name not in known:
+        raise BadParameter(
+            f"{kind} has no option {name!r}; {_advice(name, kind)}", param_hint="--set"
+        )
+    if name == "encoder" and ":" in text:
+        readings: list[Any] = [_own_encoder(text)]
+    else:
+        readings = _readings(text, getattr(getattr(pytsm, CLASSES[kind])(), name))
+    for value in readings:
+        if known[name].holds(value):
+            return value
+    raise BadParameter(f"{name} must be {known[name].text}, not {text}", param_hint="--set")
+
+
+def _advice(name: str, kind: str) -> str:
+    if name in OWN_FLAGS:
+        return f"try {OWN_FLAGS[name]}"
+    if owners := [other for other in CLASSES if name in rules(other)]:
+        return f"it belongs to --model {' or '.join(owners)}"
+    near = difflib.get_close_matches(name, rules(kind))
+    return f"try {near[0]}" if near else f'see "pytsm options {kind}"'
+
+
+def _readings(text: str, default: object) -> list[Any]:
+    """What ``text`` may stand for: one value, a list as in "a,b", or a table as in "a:1,b:5"."""
+    parts = listed(text)
+    if isinstance(default, tuple):
+        return [tuple(parts)]
+    pairs = [part.rpartition(":") for part in parts]
+    table = {key.strip(): _literal(value) for key, _, value in pairs}
+    return [_literal(text), text, [_literal(part) for part in parts], table]
+
+
+def _literal(text: str) -> Any:
+    """A number, a truth value, None or JSON; else the text itself."""
+    words = {"none": None, "true": True, "false": False}
+    try:
+        return words[text.lower()] if text.lower() in words else json.loads(text)
+    except ValueError:
+        return text
+
+
+def _own_encoder(text: str) -> "nn.Module":
+    """The torch module that ``FILE.py:NAME`` names, or that it returns when it is called."""
+    from torch import nn
+
+    file, _, name = text.rpartition(":")
+    found = runpy.run_path(str(Path(file).expanduser())).get(name) if file else None
+    if callable(found) and not isinstance(found, nn.Module):
+        found = found()
+    if not isinstance(found, nn.Module):
+        raise BadParameter(
+            f"your own encoder is written FILE.py:NAME and names a torch module, unlike {text}",
+            param_hint="--set",
+        )
+    return found

@@ -25,7 +25,7 @@ _NUMBER = r"[+-](?:(?:\d+\.?\d*|\.\d+)(?:[eE][+-]?\d+)?)?"
 _SHOWN_ROWS = 60
 
 
-class Format(enum.StrEnum):
+class OutputFormat(enum.StrEnum):
     table = "table"
     csv = "csv"
     tsv = "tsv"
@@ -70,25 +70,25 @@ class Output:
         ),
     ] = None
     format: Annotated[
-        Format | None,
+        OutputFormat | None,
         typer.Option(help="By default the file's ending; on stdout a table, or CSV in a pipe."),
     ] = None
 
     def check(self, *inputs: Any, plot: Path | None = None) -> None:
         check_targets([self.output], inputs, plot)
-        if self._format() is Format.parquet and not self.output:
+        if self._format() is OutputFormat.parquet and not self.output:
             raise typer.BadParameter("Parquet needs --output", param_hint="--format")
 
-    def _format(self) -> Format:
+    def _format(self) -> OutputFormat:
         if self.format or not self.output:
-            return self.format or (Format.table if sys.stdout.isatty() else Format.csv)
+            return self.format or (OutputFormat.table if sys.stdout.isatty() else OutputFormat.csv)
         ending = Path(self.output.name.lower().removesuffix(".gz")).suffix[1:]
-        if ending not in Format.__members__:
+        if ending not in OutputFormat.__members__:
             raise typer.BadParameter(
                 "end the name in .csv, .tsv, .parquet or .json, or give --format",
                 param_hint="--output",
             )
-        return Format(ending)
+        return OutputFormat(ending)
 
     def write(
         self, table: "pd.DataFrame", plot: Path | None = None, draw: Callable[[], Any] = object
@@ -101,7 +101,7 @@ class Output:
             sys.stdout.flush()
             return
         with replacing(self.output) as temporary:
-            if format is Format.parquet:
+            if format is OutputFormat.parquet:
                 table.to_parquet(temporary, index=False)
                 return
             opener: Any = gzip.open if self.output.suffix.lower() == ".gz" else open
@@ -123,10 +123,12 @@ def _as_text(values: Any) -> Any:
     )
 
 
-def _write_text(table: "pd.DataFrame", file: IO[str], format: Format, rows: int | None) -> None:
-    if format is Format.table:
+def _write_text(
+    table: "pd.DataFrame", file: IO[str], format: OutputFormat, rows: int | None
+) -> None:
+    if format is OutputFormat.table:
         file.write(aligned(table, rows) + "\n")
-    elif format is Format.json:
+    elif format is OutputFormat.json:
         short = table.astype(dict.fromkeys(table.select_dtypes("float32"), str))  # 7.35, not 7.3499
         short = short.astype(dict.fromkeys(table.select_dtypes("float32"), float))
         known = short.notna() & ~short.isin([float("inf"), -float("inf")])
@@ -134,7 +136,7 @@ def _write_text(table: "pd.DataFrame", file: IO[str], format: Format, rows: int 
         file.write(json.dumps(records, default=_json_text, ensure_ascii=False) + "\n")
     else:
         safe = table.apply(_as_text) if len(table) else table
-        separator = "," if format is Format.csv else "\t"
+        separator = "," if format is OutputFormat.csv else "\t"
         header = list(_as_text(table.columns.astype(object)))
         # Only the characters of the line ending get a cell quoted, and a bare CR ends a row too.
         texts = [header, *(column for _, column in safe.items() if column.dtype.kind == "O")]

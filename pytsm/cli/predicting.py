@@ -26,7 +26,7 @@ def predict(
     pytsm predict risk.pytsm new.csv -o risks.csv
     """
     output.check(model, *data, reading.static_file)
-    estimator = models.loaded(model, device, quiet, *models.CLASSIFIERS)
+    estimator = models.loaded(model, device, quiet, *models.PREDICTORS)
     reading = reading.as_for(estimator)
     X = reading.series(data)
     probabilities = estimator.predict_proba(X)

@@ -1,7 +1,7 @@
 """The options that say how to read the data, and the reading."""
 
-import csv
 import dataclasses
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self
 from typer import BadParameter, Option
 
 import pytsm
+from pytsm.cli.arguments import listed, unlisted
 
 # What a model remembers from "pytsm fit". How a file spells numbers and dates is its own matter.
 _REMEMBERED = (
@@ -21,15 +22,6 @@ _LAYOUT = ("variable", "value", "columns", "code")
 
 def _option(text: str, metavar: str = "COLUMN") -> Any:
     return Option(help=text, metavar=metavar, show_default=False)
-
-
-def _listed(text: str | None) -> list[str]:
-    """The names in "a,b", or in '"a, with a comma",b'."""
-    return [name.strip() for name in next(csv.reader([text or ""])) if name.strip()]
-
-
-def _joined(names: Sequence[str]) -> str:
-    return ",".join('"' + name.replace('"', '""') + '"' for name in names)
 
 
 def _span(text: str | None) -> int | str | None:
@@ -98,7 +90,7 @@ class Reading:
         """The columns that are not taken, ignored or labels."""
         from pytsm.data.names import fold
 
-        left_out = *taken, *_listed(self.label), *_listed(self.ignore)
+        left_out = *taken, *listed(self.label), *listed(self.ignore)
         unwanted = {fold(name) for name in left_out if name}
         return [name for name in header if fold(name) not in unwanted]
 
@@ -106,8 +98,10 @@ class Reading:
         """The arguments of ``read_panel``, or of ``read_visits`` if they hold ``code``."""
         from pytsm.data.names import fold
 
-        keys, static = self.keys, _listed(self.static)
-        arguments = {**keys, **self.spelling, "categorical": _listed(self.categorical)}
+        if self.stride and not self.window:
+            raise BadParameter("it needs --window", param_hint="--stride")
+        keys, static = self.keys, listed(self.static)
+        arguments = {**keys, **self.spelling, "categorical": listed(self.categorical)}
         if self.static_file:
             if keys["id"] is None:
                 raise BadParameter("it is matched by id, so give --id", param_hint="--static-file")
@@ -119,9 +113,9 @@ class Reading:
             arguments["static"] = table.rename_axis(keys["id"]).reset_index()
         elif static:
             arguments["static"] = static
-        if set(self._others(static + _listed(self.columns), ())) < {
+        if set(self._others(static + listed(self.columns), ())) < {
             *static,
-            *_listed(self.columns),
+            *listed(self.columns),
         }:
             raise BadParameter("a label cannot also be an input, nor can an ignored column")
         if self.code:
@@ -131,26 +125,40 @@ class Reading:
         if not any(layout.values()) and {"variable", "value"} <= set(map(fold, rest)):
             layout = {"variable": "variable", "value": "value"}
         if any(layout.values()):
-            return arguments | layout | {"columns": _listed(self.columns) or None}
+            return arguments | layout | {"columns": listed(self.columns) or None}
         if not self.columns and list(map(fold, rest)) == ["code"]:
             return arguments | {"code": "code"}
-        return arguments | {"columns": _listed(self.columns) or rest}
+        return arguments | {"columns": listed(self.columns) or rest}
 
     def series(self, source: Any, streamed: bool = False) -> Any:
         """A Panel or Visits, cut into windows if that was asked; ``streamed``, Panels in turn."""
-        if self.stride and not self.window:
-            raise BadParameter("it needs --window", param_hint="--stride")
+        if streamed and "code" not in (arguments := self._series_arguments(source)):
+            return pytsm.data.stream_panels(source, **self.window_shape, **arguments)
+        return self.windows(self.whole(source))
+
+    def whole(self, source: Any) -> Any:
+        """A Panel or Visits with a row for each series."""
         arguments = self._series_arguments(source)
-        size, stride = _span(self.window), _span(self.stride)
-        if streamed and "code" not in arguments:
-            return pytsm.data.stream_panels(source, size=size, stride=stride, **arguments)
         data = (pytsm.read_visits if "code" in arguments else pytsm.read_panel)(source, **arguments)
         inputs = self._others(list(getattr(data, "variables", ())), ())
         if inputs and len(inputs) < len(data.variables):  # a long table's rows held one
             data = data.select(inputs)
-        rows = data if size is None else data.windows(size, stride)
+        return data
+
+    @property
+    def window_shape(self) -> dict[str, Any]:
+        return {"size": _span(self.window), "stride": _span(self.stride)}
+
+    def windows(self, data: Any) -> Any:
+        """``data`` cut into windows, if that was asked. Warns of series that are too short."""
+        if not self.window:
+            return data
+        rows = data.windows(**self.window_shape)
         if not len(rows):
-            raise ValueError(f"no series is as long as --window {size}; give a shorter one")
+            raise ValueError(f"no series is as long as --window {self.window}; give a shorter one")
+        if short := len(data) - len(set(rows.groups.tolist())):
+            message = f"{short:,} of {len(data):,} series are too short for --window {self.window}"
+            warnings.warn(message, stacklevel=1)
         return rows
 
     def labels(self, file: Path | None, source: Any) -> Any:
@@ -159,9 +167,9 @@ class Reading:
             raise BadParameter("give --labels FILE, or --label COLUMN if the data holds them")
         if self.keys["id"] is None:
             raise BadParameter("labels are matched by id, so the data needs --id")
-        label = _listed(self.label) or None
+        label = listed(self.label) or None
         y = pytsm.data.read_labels(file or source, self.keys["id"], label, **self.spelling)
-        self.label = _joined([y.name] if y.ndim == 1 else y.columns)  # so they are never inputs
+        self.label = unlisted([y.name] if y.ndim == 1 else y.columns)  # so they are never inputs
         return y
 
     def gappy(self, source: Any, imputer: Any) -> Any:
@@ -175,11 +183,11 @@ class Reading:
             return self.series(source)
         if self.window or self.static or self.static_file or self.code:
             raise BadParameter("--window, --static and --code are for series, which need --time")
-        table = pytsm.data.read_table(source, _listed(self.columns) or None, **self.spelling)
+        table = pytsm.data.read_table(source, listed(self.columns) or None, **self.spelling)
         if not fitted:
             used = self._others(list(table), [id])
             imputer.ignore = (*imputer.ignore, *(name for name in table if name not in used))
-            imputer.categorical = (*imputer.categorical, *_listed(self.categorical))
+            imputer.categorical = (*imputer.categorical, *listed(self.categorical))
         return table
 
     def row_table(self, data: Any, columns: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ import typer.main
 
 import pytsm
 from pytsm.cli import app, models
-from pytsm.cli.output import Format, Output, aligned
+from pytsm.cli.output import Output, OutputFormat, aligned
 from pytsm.ops import backends
 from tests.cli_runs import attempt, refused, run, write_cohort
 
@@ -150,7 +150,7 @@ def test_text_stays_text_in_a_spreadsheet(name):
 
 def test_json_and_parquet_hold_the_exact_values():
     Output(Path("out.parquet")).write(TABLE)
-    Output(Path("out"), Format.json).write(TABLE)
+    Output(Path("out"), OutputFormat.json).write(TABLE)
     assert list(pd.read_parquet("out.parquet")["=head"][:-1]) == TEXTS[:-1]
     records = json.loads(Path("out").read_text())
     assert [record["kind"] for record in records] == TEXTS

@@ -74,7 +74,7 @@ def test_a_label_is_never_an_input(cohort, arguments):
     wide.merge(labels).to_csv("both.csv", index=False)
     wide.merge(labels).melt(["id", "time"]).to_csv("rows.csv", index=False)
     wide.assign(note="seen").to_csv("noted.csv", index=False)
-    labels.assign(ward=["x", "y"] * 40).to_csv("people.csv", index=False)
+    labels.assign(ward=["x"] * 40 + ["y"] * 40).to_csv("people.csv", index=False)
     run(f"fit {arguments} {GRUD} --set max_epochs=1 -o m")
     scaling = pytsm.load("m").scaling_
     assert scaling.variables == ("a", "b", "c", "static0", "static1")
