@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from pytsm.data import arrays, clock, moments, names
+from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.data.ids import find_ids, spelled
 from pytsm.data.panel import as_panel
 from pytsm.data.sequences import Sequences
@@ -15,7 +16,7 @@ _ID_NAMES = ("id", "subject_id")  # the second of each pair is the MEDS standard
 _TIME_NAMES = ("time", "prediction_time")
 
 
-def match_labels(data: Any, y: Any, argument: str = "y") -> np.ndarray:
+def match_labels(data: SeriesData, y: PerRow, argument: str = "y") -> np.ndarray:
     """The labels of ``data``'s rows, [N] or [N, labels], all of which must be known."""
     labels = label_table(data, y, argument)
     refuse_unknown(data, labels.isna().to_numpy().any(axis=1), argument)
@@ -28,7 +29,7 @@ def label_values(labels: pd.DataFrame) -> np.ndarray:
     return np.array(values.tolist()) if values.dtype == object else values
 
 
-def refuse_unknown(data: Any, unknown: np.ndarray, argument: str) -> None:
+def refuse_unknown(data: SeriesData, unknown: np.ndarray, argument: str) -> None:
     if unknown.any():
         ids = data.ids if isinstance(data, Sequences) else np.arange(len(unknown))
         raise ValueError(
@@ -37,7 +38,7 @@ def refuse_unknown(data: Any, unknown: np.ndarray, argument: str) -> None:
         )
 
 
-def label_table(data: Any, y: Any, argument: str = "y") -> pd.DataFrame:
+def label_table(data: SeriesData, y: PerRow, argument: str = "y") -> pd.DataFrame:
     """``y`` as a table with a line for each row of ``data``. Unnamed columns are numbered.
 
     A list or an array is taken in order. A pandas object is matched by id, and rows of one series
@@ -194,6 +195,3 @@ def _by_id_and_time(table: pd.DataFrame, data: Sequences, argument: str) -> pd.D
             f"{time}; make the rows from its own ids and times, with panel.at(ids, times)"
         )
     return table.iloc[places]
-
-
-__all__ = ["find_ids", "label_table", "label_values", "match_labels", "refuse_unknown"]

@@ -39,7 +39,7 @@ def collate(rows: Any) -> Any:
     return batch._make(map(torch.from_numpy, batch))
 
 
-def _as_one_view(rows: list[Sequences]) -> Any:
+def _as_one_view(rows: list[Sequences]) -> Sequences:
     first = rows[0]
     if any(row.storage.cells is not first.storage.cells for row in rows):
         raise ValueError("a batch must come from one Panel; read all the files in one call")

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from pytsm.data import arrays, clock, joining, names
+from pytsm.data.aliases import Array, RowChoice, SeriesData
 from pytsm.data.cells import (
     CellFunction,
     Cells,
@@ -34,26 +35,50 @@ class PaddedRows(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Panel(Sequences):
-    """A set of series of the same variables. Make one with ``read_panel`` or ``from_array``."""
+    """Series of measurements, with real times and gaps.
+
+    Make one with :func:`pytsm.read_panel` or :meth:`from_array`. Each row is a series, or a part
+    of one. Indexing, ``windows``, ``at`` and ``each_step`` give views, and copy no values.
+
+    Attributes:
+        variables: The names of what was measured.
+        ids, lengths: Each row's series, and its number of steps.
+
+    Example:
+        >>> panel = pytsm.read_panel("vitals.csv", id="stay", time="hour")
+        >>> first_day = panel.until(24)
+    """
 
     variables: tuple[str, ...]
 
     @classmethod
     def from_array(
         cls,
-        x: Any,
-        times: Any = None,
-        lengths: Any = None,
+        x: Array,
+        times: Array | None = None,
+        lengths: Array | None = None,
         variables: Sequence[str] | None = None,
-        static: Any = None,
-        ids: Any = None,
+        static: Array | None = None,
+        ids: Array | None = None,
         static_names: Sequence[str] | None = None,
     ) -> Self:
-        """A Panel of ``x`` [N, T, D], where NaN marks a missing value.
+        """Makes a Panel from a padded array.
 
-        ``times`` is [N, T] or [T], numbers or datetimes; by default steps are 1 apart. Whatever
-        stands past ``lengths`` is ignored. ``static`` is [N, S], in the order of the series.
-        Without padding, the Panel shares the memory of a contiguous float32 ``x``.
+        Args:
+            x: [N, T, D], where NaN marks a missing value. A contiguous float32 array without
+                padding is shared, not copied.
+            times: [N, T] or [T], numbers or datetimes. By default the steps are 1 apart.
+            lengths: [N] steps of each series. Whatever stands past them is ignored.
+            variables: D names. By default they are ``x0``, ``x1`` and so on.
+            static: [N, S] features that do not change within a series.
+            ids: N distinct integers or texts. By default the series are numbered from 0.
+            static_names: S names. By default they are the columns of a ``static`` data frame.
+
+        Returns:
+            A Panel of N rows.
+
+        Example:
+            >>> panel = pytsm.Panel.from_array(x, variables=["pulse", "temperature"])
         """
         x = arrays.as_values(x, "x")
         if x.ndim != 3 or x.shape[2] == 0:
@@ -121,7 +146,7 @@ class Panel(Sequences):
     def column_names(self) -> tuple[str, ...]:
         return self.variables
 
-    def batch(self, rows: Any = None) -> PaddedRows:
+    def batch(self, rows: RowChoice | None = None) -> PaddedRows:
         """The rows at these positions or in this slice (by default all), padded to the longest."""
         steps, padding, times, lengths = self.padded_steps(rows)
         shape = *steps.shape, len(self.variables)
@@ -184,8 +209,11 @@ class Panel(Sequences):
         panel = self.compact()
         return replace(panel, _cells=panel._cells.map(function))
 
-    def with_values(self, values: Any, variables: Sequence[str] | None = None) -> Self:
-        """A copy with the same rows and times, holding ``values`` shaped like ``self.values``."""
+    def with_values(self, values: Array, variables: Sequence[str] | None = None) -> Self:
+        """A copy with the same rows and times, holding ``values`` shaped like ``self.values``.
+
+        Give ``variables`` where the columns are other ones.
+        """
         variables = self.variables if variables is None else names.distinct(variables, "variables")
         table = arrays.as_values(values, "values")
         shape = int(self.lengths.sum()), len(variables)
@@ -195,7 +223,7 @@ class Panel(Sequences):
         return self.with_cells(DenseCells(table), variables)
 
     def with_cells(self, cells: Cells, variables: Sequence[str]) -> Self:
-        """Like :meth:`with_values`, from stored cells that have a line for each of ``times``."""
+        """As :meth:`with_values`, from stored ``cells`` of these ``variables``, a line a step."""
         firsts = offsets_of(self.lengths)[:-1]
         return replace(
             self, _times=self.times, _cells=cells, _firsts=firsts, variables=tuple(variables)
@@ -207,11 +235,19 @@ class Panel(Sequences):
         how: Literal["mean", "last", "sum"] = "mean",
         keep_empty: bool = False,
     ) -> Self:
-        """Merges each row's steps into bins of ``step``, counted from the row's first step.
+        """Merges each row's steps into bins, counted from the row's first step.
 
-        A bin has the time of its start, and each variable's mean, last value or sum; ``until``
-        and ``at`` take it once it has ended. ``keep_empty`` keeps bins without a step, which makes
-        a regular grid. For datetimes a number is seconds.
+        Args:
+            step: The length of a bin, such as ``"4h"``. For datetimes a number is seconds.
+            how: Whether a bin holds each variable's ``"mean"``, ``"last"`` value or ``"sum"``.
+            keep_empty: Keeps the bins without a step, which makes a regular grid.
+
+        Returns:
+            A new Panel. A bin has the time of its start; ``until`` and ``at`` take it only once
+            it has ended.
+
+        Example:
+            >>> hourly = panel.bin("1h", keep_empty=True)
         """
         if how not in ("mean", "last", "sum"):
             raise ValueError(f"how must be 'mean', 'last' or 'sum', not {how!r}")
@@ -288,7 +324,9 @@ class Panel(Sequences):
         return pd.concat([keys, body, static], axis=1)
 
 
-def _column_names(given: Any, width: int, argument: str, prefix: str) -> tuple[str, ...]:
+def _column_names(
+    given: Sequence[str] | None, width: int, argument: str, prefix: str
+) -> tuple[str, ...]:
     if given is None:
         return tuple(f"{prefix}{column}" for column in range(width))
     labels = names.distinct(given, argument)
@@ -300,7 +338,7 @@ def _column_names(given: Any, width: int, argument: str, prefix: str) -> tuple[s
     return labels
 
 
-def as_panel(x: Any, variables: Sequence[str] | None = None) -> Panel:
+def as_panel(x: SeriesData, variables: Sequence[str] | None = None) -> Panel:
     """``x`` as a Panel with these variables: a Panel's are matched by name, an array's by place."""
     if isinstance(x, Panel):
         return x if variables is None else x.select(variables)

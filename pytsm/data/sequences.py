@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from pytsm.data import clock, moments, names, windows
+from pytsm.data.aliases import RowChoice
 from pytsm.data.cells import Cells, SparseCells, merge_repeats, offsets_of, ranges
 from pytsm.data.ids import find_ids
 
@@ -62,7 +63,11 @@ class Sequences:
     def of_series(
         cls, times: np.ndarray, cells: Cells, ids: np.ndarray, lengths: np.ndarray, **fields: Any
     ) -> Self:
-        """One row for each series, stored one after another."""
+        """Builds rows from storage, for the readers: one row for each of ``ids``.
+
+        ``times`` and ``cells`` hold the steps of one series after another, ``lengths`` counts
+        them, and ``fields`` sets any other attributes.
+        """
         fields.setdefault("_static", np.empty((len(ids), 0), np.float32))
         return cls(
             _times=times,
@@ -302,7 +307,7 @@ class Sequences:
         return replace(rows, prediction_times=self.prediction_times)
 
     def until(self, elapsed: float | clock.Duration) -> Self:
-        """Each row's steps up to and including this time after its first, as views.
+        """Each row's steps up to and including the time ``elapsed`` after its first, as views.
 
         For datetimes a number is seconds. A bin is included once it has ended.
         """
@@ -329,7 +334,7 @@ class Sequences:
         )
 
     def select_static(self, wanted: Sequence[str]) -> Self:
-        """These static features, in this order. One that is absent here is unknown throughout."""
+        """The ``wanted`` static features, in that order. An absent one is unknown throughout."""
         wanted = names.distinct(wanted, "static")
         if wanted == self.static_names:
             return self
@@ -354,7 +359,7 @@ class Sequences:
         return replace(self, _cells=SparseCells.of(*cells, steps, width))
 
     def with_static(self, values: np.ndarray, static_names: Sequence[str]) -> Self:
-        """The same rows with ``values`` [rows, S] for their static features."""
+        """The same rows, with ``values`` [rows, S] for the features ``static_names``."""
         static = np.full((len(self._ids), len(static_names)), np.nan, np.float32)
         static[self.groups] = values
         return replace(self, _static=static, static_names=tuple(static_names))
@@ -403,8 +408,10 @@ class Sequences:
     def _in_units(self, ticks: np.ndarray) -> np.ndarray:
         return ticks / clock.NANOSECONDS if self.has_datetimes else ticks.astype(float, copy=False)
 
-    def padded_steps(self, rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """A batch's stored steps, mask of padding and elapsed times, all [B, T], and its lengths.
+    def padded_steps(
+        self, rows: RowChoice | None
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """The stored steps, mask of padding and elapsed times [B, T] of ``rows``, and lengths [B].
 
         Padding repeats a row's last step, so times never run backwards. T is at least 1.
         """

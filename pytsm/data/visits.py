@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pytsm.data import arrays, clock, names
+from pytsm.data.aliases import Array, RowChoice
 from pytsm.data.cells import SparseCells, offsets_of
 from pytsm.data.sequences import Sequences, new_numbering
 
@@ -26,15 +27,40 @@ class VisitBatch(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Visits(Sequences):
-    """A step is a visit: a time and a set of codes. Make one with ``read_visits``."""
+    """Histories of visits, each of which has a time and a set of codes.
+
+    Make one with :func:`pytsm.read_visits` or :meth:`from_lists`. Rows are chosen and cut as a
+    Panel's are, and a step is a visit.
+
+    Attributes:
+        codes: Every code that occurs.
+
+    Example:
+        >>> visits = pytsm.read_visits("claims.csv", id="patient", time="date", code="diagnosis")
+    """
 
     codes: tuple[str, ...]  # the vocabulary
 
     @classmethod
     def from_lists(
-        cls, histories: Sequence[Sequence[Iterable[str]]], times: Any = None, ids: Any = None
+        cls,
+        histories: Sequence[Sequence[Iterable[str]]],
+        times: Any = None,
+        ids: Array | None = None,
     ) -> Self:
-        """``histories[patient][visit]`` lists codes, and ``times[patient][visit]`` is its time."""
+        """Makes Visits from nested lists.
+
+        Args:
+            histories: ``histories[patient][visit]`` lists that visit's codes.
+            times: ``times[patient][visit]`` is its time. By default visits are 1 apart.
+            ids: One for each patient. By default the patients are numbered from 0.
+
+        Returns:
+            Visits with a row for each patient.
+
+        Example:
+            >>> visits = pytsm.Visits.from_lists([[["flu"], ["flu", "cough"]]], [[0, 14]])
+        """
         lengths = np.array([len(history) for history in histories], np.int64)
         if any(isinstance(visit, str) for history in histories for visit in history):
             raise TypeError("each visit in histories must be a list of codes, not one text")
@@ -65,7 +91,7 @@ class Visits(Sequences):
     def column_names(self) -> tuple[str, ...]:
         return self.codes
 
-    def batch(self, rows: Any = None) -> VisitBatch:
+    def batch(self, rows: RowChoice | None = None) -> VisitBatch:
         """The rows at these positions or in this slice (by default all)."""
         steps, padding, times, lengths = self.padded_steps(rows)
         real = steps[~padding]
@@ -81,7 +107,7 @@ class Visits(Sequences):
         return np.bincount(codes, minlength=len(self.codes))
 
     def code_text(self, separator: str = " ") -> np.ndarray:
-        """Each visit's codes as one text, in the order of ``times``."""
+        """Each visit's codes as one text, joined by ``separator``, in the order of ``times``."""
         steps = self.stored_steps()
         places, codes, _ = self._cells.observed(steps)
         offsets = offsets_of(np.bincount(places, minlength=len(steps)))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 import pytsm
 from pytsm import modelfile
+from pytsm.data.aliases import SeriesData
 from pytsm.data.sequences import Sequences
 from pytsm.estimators.options import Count, Fraction, Names, NonNegative, Positive, check_options
 from pytsm.features.scaling import Scaling
@@ -117,7 +118,7 @@ class Estimator(_Declared):
         check_options(Estimator, leeway)
         return leeway
 
-    def _scaled(self, X: Any, scaling: Scaling) -> ScaledRows:
+    def _scaled(self, X: SeriesData, scaling: Scaling) -> ScaledRows:
         """``X`` compared with the training data, matched to it and scaled."""
         return ScaledRows.of(scaling, X, self._device, **self._leeway())
 
@@ -163,7 +164,7 @@ class Estimator(_Declared):
         return self
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the fitted model to one file, which :func:`pytsm.load` reads."""
+        """Writes the fitted model to the file ``path``, which :func:`pytsm.load` reads."""
         self.check_fitted()
         modelfile.save(self, path)
 
@@ -177,7 +178,7 @@ class Estimator(_Declared):
         return {"options": options, "fitted": fitted, "weights": dict(weights)}
 
     def restore_state(self, state: dict[str, Any]) -> None:
-        """Makes a new estimator into the one whose ``stored_state`` this was, on the CPU."""
+        """Makes a new estimator into the one that stored this ``state``, on the CPU."""
         # A missing option would take today's default, which need not be what the model used.
         for options in (state["options"], state["fitted"]["options_"]):
             if missing := set(self.get_params(deep=False)) - {"device", "random_state", *options}:

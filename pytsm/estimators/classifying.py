@@ -5,8 +5,10 @@ from typing import Annotated, Any
 import numpy as np
 import pandas as pd
 from sklearn.base import ClassifierMixin
+from sklearn.utils import Tags
 
 from pytsm.data import names
+from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.estimators.labelled import Labelled
 from pytsm.estimators.options import Rule, number
 from pytsm.tasks import Classes, Labels, Task
@@ -14,7 +16,7 @@ from pytsm.tasks.base import place_of
 from pytsm.tasks.classification import classification
 
 
-def _is_class_weight(value: Any) -> bool:
+def _is_class_weight(value: object) -> bool:
     if isinstance(value, dict):
         return all(number(weight) and weight >= 0 for weight in value.values())
     return value is None or (isinstance(value, str) and value == "balanced")
@@ -31,12 +33,13 @@ class Classifying(ClassifierMixin, Labelled):
 
     class_weight: ClassWeight = None
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
 
     def make_task(self, labels: pd.DataFrame) -> Task:
+        """One column of ``labels`` holds classes, and several columns hold 0 and 1."""
         return classification(labels)
 
     @property
@@ -62,7 +65,7 @@ class Classifying(ClassifierMixin, Labelled):
         """As in scikit-learn, a row with several labels gets the product of their weights."""
         if self.class_weight is None:
             return None
-        classes = [0, 1] if self.multilabel_ else self.classes_
+        classes = np.arange(2) if self.multilabel_ else self.classes_
         weights = np.ones(len(targets))
         for column in targets.reshape(len(targets), -1).T:
             known = ~np.isnan(column)
@@ -77,19 +80,22 @@ class Classifying(ClassifierMixin, Labelled):
             weights[known] *= each[places]
         return weights
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: SeriesData) -> np.ndarray:
         """[N, classes] in the order of ``classes_``, or [N, labels] for a multi-label model."""
         raise NotImplementedError
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: SeriesData) -> np.ndarray:
         """The likeliest class of each row, or 0 and 1 for each label."""
         probabilities = self.predict_proba(X)
         if self.multilabel_:
             return (probabilities > 0.5).astype(np.int64)
         return self.classes_[probabilities.argmax(1)]
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The share of rows whose class, or all of whose known labels, are predicted rightly."""
+    def score(self, X: SeriesData, y: PerRow, sample_weight: PerRow | None = None) -> float:
+        """The accuracy on ``X``, with each row weighted by ``sample_weight`` if that is given.
+
+        A row with several labels counts as right if all its known labels are.
+        """
         truth = self.targets_for(X, y)
         right = truth == self.predict(X)
         if self.multilabel_:
@@ -97,7 +103,7 @@ class Classifying(ClassifierMixin, Labelled):
         return float(np.average(right, weights=self._score_weights(X, sample_weight)))
 
 
-def _place_of_class(label: Any, classes: Any) -> int:
+def _place_of_class(label: object, classes: np.ndarray) -> int:
     """A class is named by its value, or by its text as on the command line."""
     values = np.asarray(classes).tolist()
     try:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from pytsm.data import Visits, names
+from pytsm.data.aliases import SeriesData
 from pytsm.data.sequences import Sequences
 from pytsm.encoders import Encoder, OwnEncoder, SummaryLayer
 from pytsm.estimators.base import Estimator
@@ -76,10 +77,10 @@ class Ensemble(Labelled):
             members.append(Member(encoder, summary, context, self.head_dropout, self.task_))
         return members
 
-    def _coded(self, X: Any) -> Any:
+    def _coded(self, X: SeriesData) -> SeriesData:
         return self.vocabulary_.apply(X) if self.vocabulary_ else X
 
-    def _inputs(self, X: Any) -> ScaledRows:
+    def _inputs(self, X: SeriesData) -> ScaledRows:
         """``X`` as the networks read it."""
         self.check_fitted()
         return self._for_networks(self._scaled(self._coded(X), self.scaling_))
@@ -215,12 +216,12 @@ class Ensemble(Labelled):
         trees = torch.from_numpy(self.blend_.outputs(self.summaries_.summaries, inputs))
         return outputs.lerp(trees[:, None], self.blend_.share)
 
-    def _predictions(self, X: Any) -> np.ndarray:
+    def _predictions(self, X: SeriesData) -> np.ndarray:
         """The mean of the members' predictions."""
         outputs = self._outputs(self._inputs(X))
         return self.task_.predictions(outputs).mean(1).numpy()
 
-    def embed(self, X: Any) -> np.ndarray:
+    def embed(self, X: SeriesData) -> np.ndarray:
         """The vectors from which the networks predict.
 
         Args:
@@ -238,7 +239,7 @@ class Ensemble(Labelled):
 
         return self._inputs(X).map(each_member, width=self.network_[0].width).cpu().numpy()
 
-    def explain(self, X: Any, target: Any = None) -> pd.DataFrame:
+    def explain(self, X: SeriesData, target: object = None) -> pd.DataFrame:
         """Which measurements raised or lowered each row's prediction.
 
         Args:
@@ -258,7 +259,7 @@ class Ensemble(Labelled):
         """
         return self._explainer(X, target).table()
 
-    def _explainer(self, X: Any, target: Any) -> Explainer:
+    def _explainer(self, X: SeriesData, target: object) -> Explainer:
         inputs = replace(self._inputs(X), pasts=None, with_steps=True)
         factors, targets = self.task_.explained(target, self._outputs(inputs).mean(1))
         unchecked = replace(self.scaling_, profile=None)

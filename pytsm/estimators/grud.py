@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pytsm.data.aliases import SeriesData
 from pytsm.encoders import Encoder, GRUDEncoder, SummaryLayer
 from pytsm.estimators.classifying import Classifying
 from pytsm.estimators.ensemble import Ensemble
@@ -70,7 +71,7 @@ class GRUDClassifier(Ensemble, Classifying):
     def _summary_layer(self, summaries: int, context: int) -> SummaryLayer:
         return SummaryLayer(summaries, context, self.summary_size, self.dropout)
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: SeriesData) -> np.ndarray:
         """[N, classes] in the order of ``classes_``, or [N, labels] for a multi-label model."""
         return self._predictions(X)
 

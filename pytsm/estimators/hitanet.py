@@ -1,13 +1,14 @@
 """HiTANetClassifier: risk from visit histories, with the visits that mattered."""
 
 from dataclasses import replace
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 import pandas as pd
 import torch
 
 from pytsm.data import Visits, clock
+from pytsm.data.aliases import SeriesData
 from pytsm.data.cells import offsets_of, ranges
 from pytsm.data.sequences import Sequences
 from pytsm.encoders import AttentionEncoder, Encoder
@@ -94,11 +95,11 @@ class HiTANetClassifier(Ensemble, Classifying):
             **options,
         )
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: SeriesData) -> np.ndarray:
         """[N, classes] in the order of ``classes_``, or [N, labels] for a multi-label model."""
         return self._predictions(X)
 
-    def attention_weights(self, X: Any) -> pd.DataFrame:
+    def attention_weights(self, X: SeriesData) -> pd.DataFrame:
         """How much the model attends to each visit, as the mean over the ensemble.
 
         Returns:
@@ -121,12 +122,12 @@ class HiTANetClassifier(Ensemble, Classifying):
             "id": data.ids[rows],
             "time": clock.with_zone(data.times, data.timezone),
         }
-        if self.vocabulary_:
+        if isinstance(X, Visits):
             table["codes"] = X.code_text()
         return pd.DataFrame(table | dict(zip(("local", "global", "fused"), weights.T, strict=True)))
 
     def explain(
-        self, X: Any, target: Any = None, by: Literal["visit", "measurement"] = "visit"
+        self, X: SeriesData, target: object = None, by: Literal["visit", "measurement"] = "visit"
     ) -> pd.DataFrame:
         """Which visits, or which codes and measurements, raised or lowered each row's risk.
 

@@ -1,12 +1,15 @@
 """What every estimator that learns from labels shares: y, weights, groups and validation."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from sklearn.utils import Tags
 
 from pytsm.data import as_panel, match_labels
+from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.data.labels import label_table, refuse_unknown
 from pytsm.data.sequences import Sequences
 from pytsm.estimators.base import Estimator
@@ -15,6 +18,7 @@ from pytsm.tasks import Task
 from pytsm.training.batching import validation_splits
 
 Split = tuple[np.ndarray, np.ndarray]  # the positions of training rows, and of validation rows
+EvalSet = tuple[SeriesData, PerRow] | tuple[SeriesData, PerRow, PerRow]
 
 
 @dataclass(frozen=True)
@@ -33,14 +37,14 @@ class Labelled(Estimator):
     allow_label_input: bool = False
 
     def make_task(self, labels: pd.DataFrame) -> Task:
-        """The task that ``y`` sets, given as a table with a line for each training row."""
+        """The task for ``labels``, which is ``y`` as a table with a line for each training row."""
         raise NotImplementedError
 
     def _learn(self, examples: Examples, held: Examples | None, rng: np.random.Generator) -> None:
         """Sets the fitted attributes. ``held`` is the caller's ``eval_set``."""
         raise NotImplementedError
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
         tags.input_tags.two_d_array = False
@@ -48,11 +52,11 @@ class Labelled(Estimator):
 
     def fit(
         self,
-        X: Any,
-        y: Any = None,
-        groups: Any = None,
-        sample_weight: Any = None,
-        eval_set: Any = None,
+        X: SeriesData,
+        y: PerRow | None = None,
+        groups: PerRow | None = None,
+        sample_weight: PerRow | None = None,
+        eval_set: EvalSet | None = None,
     ) -> Self:
         """Learns to predict ``y``. If that fails or is interrupted, the model stays as it was.
 
@@ -76,12 +80,12 @@ class Labelled(Estimator):
 
     def _fit(
         self,
-        X: Any,
-        y: Any,
+        X: SeriesData,
+        y: PerRow,
         rng: np.random.Generator,
-        groups: Any = None,
-        sample_weight: Any = None,
-        eval_set: Any = None,
+        groups: PerRow | None = None,
+        sample_weight: PerRow | None = None,
+        eval_set: EvalSet | None = None,
     ) -> None:
         data = self._rows(X, getattr(getattr(self, "scaling_", None), "variables", None))
         labels = _labels(X, y)
@@ -97,7 +101,7 @@ class Labelled(Estimator):
             held = self._examples(held_X, held_data, _labels(held_X, held_y), held_weight, None)
         self._learn(examples, held, rng)
 
-    def _rows(self, X: Any, variables: Any = None) -> Sequences:
+    def _rows(self, X: SeriesData, variables: Sequence[str] | None = None) -> Sequences:
         """``X`` itself, or an array as a Panel of these variables."""
         if hasattr(X, "columns"):
             raise TypeError(
@@ -106,7 +110,12 @@ class Labelled(Estimator):
         return X if isinstance(X, Sequences) else as_panel(X, variables or None)
 
     def _examples(
-        self, X: Any, data: Sequences, labels: pd.DataFrame, sample_weight: Any, groups: Any
+        self,
+        X: SeriesData,
+        data: Sequences,
+        labels: pd.DataFrame,
+        sample_weight: PerRow,
+        groups: PerRow,
     ) -> Examples:
         targets = self.task_.targets(self.task_.in_order(labels))
         weights = self._class_weights(targets)
@@ -136,16 +145,16 @@ class Labelled(Estimator):
         splits = validation_splits(groups, self.validation_fraction, rng, strata, count)
         return [(rows[training], rows[validation]) for training, validation in splits]
 
-    def targets_for(self, X: Any, y: Any) -> np.ndarray:
+    def targets_for(self, X: SeriesData, y: PerRow) -> np.ndarray:
         """``y`` as ``predict`` would give it: rows matched by id, and columns by name."""
         self.check_fitted()
         return self.task_.truth(self.task_.in_order(_labels(X, y)))
 
-    def _score_weights(self, X: Any, sample_weight: Any) -> np.ndarray | None:
+    def _score_weights(self, X: SeriesData, sample_weight: PerRow) -> np.ndarray | None:
         return None if sample_weight is None else _one_column(X, sample_weight, "sample_weight")
 
 
-def _labels(X: Any, y: Any) -> pd.DataFrame:
+def _labels(X: SeriesData, y: PerRow) -> pd.DataFrame:
     """``y`` with a line for each row. Only one label among several may be unknown."""
     if y is None:
         raise ValueError("y is required: give a label for each series")
@@ -155,14 +164,14 @@ def _labels(X: Any, y: Any) -> pd.DataFrame:
     return labels
 
 
-def _one_column(X: Any, values: Any, argument: str) -> np.ndarray:
+def _one_column(X: SeriesData, values: PerRow, argument: str) -> np.ndarray:
     matched = match_labels(X, values, argument)
     if matched.ndim != 1:
         raise ValueError(f"{argument} must be one column, not {matched.shape[1]}")
     return matched
 
 
-def _unpacked(eval_set: Any) -> tuple[Any, Any, Any]:
+def _unpacked(eval_set: Any) -> tuple[SeriesData, PerRow, PerRow | None]:
     if isinstance(eval_set, list) and len(eval_set) == 1:  # as LightGBM takes it
         eval_set = eval_set[0]
     sound = isinstance(eval_set, tuple | list) and len(eval_set) in (2, 3)

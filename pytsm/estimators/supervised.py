@@ -8,6 +8,7 @@ import pandas as pd
 from sklearn.base import RegressorMixin
 from torch import nn
 
+from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.encoders import (
     Encoder,
     EncoderName,
@@ -101,7 +102,7 @@ class Supervised(Ensemble):
     def _has_trees(self) -> bool:
         return self.trees
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: SeriesData) -> np.ndarray:
         """The task's prediction for each row: [N], or [N, outputs] if it has several."""
         predictions = self._predictions(X)
         return predictions[:, 0] if predictions.shape[1:] == (1,) else predictions
@@ -125,7 +126,7 @@ class Classifier(Supervised, Classifying):
         >>> risk = pytsm.Classifier().fit(past, died).predict_proba(new)[:, 1]
     """
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: SeriesData) -> np.ndarray:
         """[N, classes] in the order of ``classes_``, or [N, labels] for a multi-label model."""
         return self._predictions(X)
 
@@ -165,7 +166,7 @@ class Regressor(RegressorMixin, Supervised):
         """The names of the columns of ``y``."""
         return self.task_.names
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: SeriesData) -> np.ndarray:
         """Predicts each row's numbers.
 
         Returns:
@@ -176,7 +177,7 @@ class Regressor(RegressorMixin, Supervised):
         values = values[..., 0] if self.options_["quantiles"] is None else values
         return values[:, 0] if len(self.target_names_) == 1 else values
 
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+    def score(self, X: SeriesData, y: PerRow, sample_weight: PerRow | None = None) -> float:
         """The mean R² of the targets where they are known. Quantiles give their most central."""
         from sklearn.metrics import r2_score
 

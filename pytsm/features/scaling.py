@@ -7,7 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from pytsm.data import Panel, as_panel, names
+from pytsm.data import Panel, Visits, as_panel, names
+from pytsm.data.aliases import SeriesData
 from pytsm.data.sequences import Sequences
 from pytsm.features.profile import Profile
 from pytsm.features.static import match_static
@@ -50,14 +51,16 @@ class RobustScaler:
                 )
         return cls(center, spread)
 
-    def transform(self, values: np.ndarray, columns: Any = slice(None)) -> np.ndarray:
+    def transform(
+        self, values: np.ndarray, columns: np.ndarray | slice = slice(None)
+    ) -> np.ndarray:
         """Scales ``values`` [..., columns], or values whose columns are listed. NaN stays NaN."""
         with np.errstate(over="ignore"):
             scaled = values - self.center[columns]
             scaled /= self.spread[columns]
         return np.arcsinh(np.clip(scaled, -_LIMIT, _LIMIT, out=scaled), out=scaled)
 
-    def inverse(self, scaled: np.ndarray, columns: Any = slice(None)) -> np.ndarray:
+    def inverse(self, scaled: np.ndarray, columns: np.ndarray | slice = slice(None)) -> np.ndarray:
         return np.sinh(scaled) * self.spread[columns] + self.center[columns]
 
 
@@ -124,17 +127,16 @@ class Scaling:
         return None if self.profile is None else self.profile.presence
 
     def match(
-        self, X: Any, allow_absent: Sequence[str] = (), unknown_categories: str = "refuse"
+        self, X: SeriesData, allow_absent: Sequence[str] = (), unknown_categories: str = "refuse"
     ) -> Any:
         """``X`` with the training data's variables and static features, unscaled.
 
         This is where new data is compared with the training data; see ``Estimator``'s options.
         """
-        data = X
-        if self.variables:
-            if isinstance(X, Panel):
-                _check_variables(X.variables, self.variables)
-            data = as_panel(X, self.variables)
+        if isinstance(X, Panel):
+            _check_variables(X.variables, self.variables)
+        # A model without variables reads codes, which its vocabulary has matched already.
+        data = X if isinstance(X, Visits) and not self.variables else as_panel(X, self.variables)
         if data.has_datetimes != self.has_datetimes and data.lengths.any():
             fitted = "datetimes" if self.has_datetimes else "numbers"
             given = "datetimes" if data.has_datetimes else "numbers"

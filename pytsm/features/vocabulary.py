@@ -2,11 +2,12 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from pytsm.data import Visits, names
+from pytsm.data.aliases import SeriesData
 from pytsm.modelfile import storable
 
 _OTHER = "<other>"  # stands for every code without a vector of its own
@@ -32,7 +33,7 @@ class Vocabulary:
         codes = sorted({visits.codes[place] for place in np.flatnonzero(common)} - {_OTHER})
         return cls((*codes, _OTHER), float(counts[common].sum() / counts.sum()))
 
-    def apply(self, X: Any) -> Visits:
+    def apply(self, X: SeriesData) -> Visits:
         """``X`` with its codes numbered as the model knows them."""
         if not isinstance(X, Visits):
             raise TypeError(

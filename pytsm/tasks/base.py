@@ -1,5 +1,6 @@
 """What a task is."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -92,7 +93,7 @@ class Task:
         """What boosted trees would learn of this task. With none, the networks predict alone."""
         return []
 
-    def explained(self, target: Any, outputs: Tensor) -> tuple[Tensor, np.ndarray]:
+    def explained(self, target: object, outputs: Tensor) -> tuple[Tensor, np.ndarray]:
         """What to explain: each row's factors [R, outputs] on its outputs, and the name of that."""
         place = 0 if target is None else place_of(target, self.names)
         factors = torch.zeros_like(outputs)
@@ -104,7 +105,7 @@ def column_names(labels: pd.DataFrame) -> tuple[str, ...]:
     return names.distinct(labels.columns, "y")
 
 
-def place_of(target: Any, choices: Any) -> int:
+def place_of(target: object, choices: Sequence[object] | np.ndarray) -> int:
     spelled = [str(choice) for choice in choices]
     if str(target) not in spelled:
         raise ValueError(f"target must be one of {names.preview(choices)}, not {target!r}")

@@ -1,7 +1,6 @@
 """Binary, multi-class and multi-label classification."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -87,7 +86,7 @@ class Classes(Task):
             return [TreeProblem("binary", targets, np.array([[-0.5, 0.5]]))]
         return [TreeProblem("multiclass", targets, np.eye(self.outputs))]
 
-    def explained(self, target: Any, outputs: Tensor) -> tuple[Tensor, np.ndarray]:
+    def explained(self, target: object, outputs: Tensor) -> tuple[Tensor, np.ndarray]:
         """A class's logit less the mean of the others'. By default the event, or the likeliest."""
         places = outputs.argmax(1)
         if target is not None or self.outputs == 2:

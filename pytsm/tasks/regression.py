@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -83,7 +83,7 @@ class Regression(Task):
             problems.append(TreeProblem(objective, targets[:, target], output[None], alpha))
         return problems
 
-    def explained(self, target: Any, outputs: Tensor) -> tuple[Tensor, np.ndarray]:
+    def explained(self, target: object, outputs: Tensor) -> tuple[Tensor, np.ndarray]:
         """A target's mean or its most central quantile, in its own unit."""
         place = 0 if target is None else place_of(target, self.names)
         central = int(np.abs(np.array(self.levels or [0.5]) - 0.5).argmin())
