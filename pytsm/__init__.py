@@ -26,6 +26,7 @@ _NAMES = {
     "CAMELOTClassifier": "estimators.camelot",
     "GAINImputer": "estimators.gain",
     "Retriever": "estimators.retriever",
+    "find": "search",
     "load": "modelfile",
 }
 _MODULES = {
@@ -37,6 +38,7 @@ _MODULES = {
     "metrics": "metrics",
     "missingness": "missingness",
     "plot": "plot",
+    "search": "search",
 }
 
 __all__ = [*_NAMES, *_MODULES]

@@ -62,7 +62,14 @@ class PanelStream:
         self.rows_read = 0
 
     def __iter__(self) -> Iterator[Panel]:
-        self.rows_read, cutter = 0, _Cutter(len(self.ids), self._size, self._stride)
+        return self._chunks(_Cutter(len(self.ids), self._size, self._stride))
+
+    def parts(self, overlap: int) -> Iterator[Panel]:
+        """The series, not their windows, in parts. Each repeats ``overlap`` steps of the last."""
+        return self._chunks(_Cutter(len(self.ids), None, None, overlap))
+
+    def _chunks(self, cutter: "_Cutter") -> Iterator[Panel]:
+        self.rows_read = 0
         held: list[Rows] = []
         given = np.zeros(len(self.ids), bool)
         fresh = carried = 0
@@ -116,8 +123,8 @@ def _reached(rows: Rows, series: np.ndarray, since: np.ndarray) -> np.ndarray:
 class _Cutter:
     """Cuts the windows that later rows cannot change, and remembers where each series resumes."""
 
-    def __init__(self, count: int, size: Any, stride: Any) -> None:
-        self._size, self._stride = size, stride
+    def __init__(self, count: int, size: Any, stride: Any, overlap: int | None = None) -> None:
+        self._size, self._stride, self._overlap = size, stride, overlap
         self._begun = np.zeros(count, bool)
         self._floor = np.zeros(count, np.int64)  # the earliest time that may still come
         self._next = np.zeros(count, np.int64)  # the next window's time, or the steps before it
@@ -128,11 +135,16 @@ class _Cutter:
     def cut(self, panel: Panel, series: np.ndarray, ended: np.ndarray) -> tuple[Panel, np.ndarray]:
         """The finished rows, and the time from which each series' steps are needed again."""
         starts, ends = clock.ticks(panel.starts), clock.ticks(panel.ends)
+        lengths, resume = panel.lengths, self._next[series]
+        settled = np.maximum(lengths - ~ended, 0)  # more rows may come for a last step
+        if self._overlap is not None and len(panel._times):
+            self._remember(series, lengths, ends, resume)
+            again = panel._firsts + np.maximum(settled - self._overlap, 0)
+            since = clock.ticks(panel._times).take(again, mode="clip")
+            return panel.cut(np.arange(len(panel)), np.zeros_like(settled), settled), since
         if self._size is None or not len(panel._times):
             return panel[ended & (self._size is None)], starts
         size, stride, timed = window_shape(self._size, self._stride, panel._times)
-        lengths, resume = panel.lengths, self._next[series]
-        settled = np.maximum(lengths - ~ended, 0)  # more rows may come for a last step
         if timed:
             origins = np.where(self._begun[series], resume, starts)
             elapsed = clock.ticks(panel.times) - np.repeat(origins, lengths)
@@ -147,6 +159,11 @@ class _Cutter:
             dropped = np.minimum(resume, settled)
             since = clock.ticks(panel._times).take(panel._firsts + dropped, mode="clip")
             resume -= dropped
+        self._remember(series, lengths, ends, resume)
+        return panel.cut(*spans), since
+
+    def _remember(
+        self, series: np.ndarray, lengths: np.ndarray, ends: np.ndarray, resume: np.ndarray
+    ) -> None:
         self._floor = self._floor.astype(np.result_type(self._floor, ends), copy=False)
         self._begun[series], self._floor[series], self._next[series] = lengths > 0, ends, resume
-        return panel._cut(*spans), since
