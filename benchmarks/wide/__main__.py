@@ -1,6 +1,6 @@
-"""Times everything on one and two cores, with AVX-512 and AVX2, and writes the tables and chart.
+"""Times every job, and writes the tables and the chart.
 
-Each setting runs in its own process, so that it binds the peers too.
+The jobs run in a process of their own, so that the settings bind the peers too.
 """
 
 import argparse
@@ -21,35 +21,33 @@ AVX2 = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "FAISS_SIMD_LEVEL": "AVX2",
 }
-SETTINGS = {"2 cores": (2, {}), "1 core": (1, {}), "AVX2": (2, AVX2), "AVX2, 1 core": (1, AVX2)}
+# Otherwise a peer that allocates large buffers would pay for fresh pages in every call.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(1 << 32), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 
 
-def measure(setting, results, options):
-    cores, variables = SETTINGS[setting]
+def measure(results, cores, avx2, options):
     allowed = ",".join(map(str, sorted(os.sched_getaffinity(0))[:cores]))
     command = ["taskset", "-c", allowed, sys.executable, "-m", "pytest", Path(__file__).parent]
     command += ["-q", "--benchmark-quiet", f"--benchmark-json={results}", *options]
-    environment = os.environ | variables | {"OMP_NUM_THREADS": str(cores)}
-    subprocess.run(command, env=environment, check=True)
+    environment = os.environ | KEEP_FREED_MEMORY | {"OMP_NUM_THREADS": str(cores)}
+    return subprocess.run(command, env=environment | (AVX2 if avx2 else {})).returncode
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to pytest.")
     parser.add_argument("--out", type=Path, default=Path("build/wide"))
-    parser.add_argument("--keep", action="store_true", help="reuse the settings measured before")
+    parser.add_argument("--cores", type=int, default=2)
+    parser.add_argument("--avx2", action="store_true", help="leave out AVX-512")
     arguments, options = parser.parse_known_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    rows = []
-    for number, setting in enumerate(SETTINGS):
-        results = arguments.out / f"setting-{number}.json"
-        if not (arguments.keep and results.exists()):
-            measure(setting, results, options)
-        timed = json.loads(results.read_text())["benchmarks"]
-        rows += [each["extra_info"]["row"] | {"setting": setting} for each in timed]
-    table = pd.DataFrame(rows)
+    results = arguments.out / "results.json"
+    status = measure(results, arguments.cores, arguments.avx2, options)
+    timed = json.loads(results.read_text())["benchmarks"]
+    table = pd.DataFrame([each["extra_info"]["row"] for each in timed])
     (arguments.out / "tables.md").write_text(markdown(table))
     chart(table).savefig(arguments.out / "speed.png")
     print(f"Wrote tables.md and speed.png in {arguments.out}")
+    return status
 
 
-main()
+sys.exit(main())

@@ -50,6 +50,32 @@ class Fitted(Job):
     def fit(self):
         return beside_plain_torch(self._fit)
 
+
+class GRUDClassifier(Fitted):
+    """pytsm trains its default ensemble, and PyPOTS one network."""
+
+    title = "GRUDClassifier"
+    awkward = ((1001, 23, 1), (101, 23, 1000))
+    unsized = ("save", "load")
+
+    def prepare(self, *shape):
+        self.data = panel, y = self._panel(*shape)
+        options = {"max_epochs": 3, "validation_fraction": 0.0}
+        self.estimator = pytsm.GRUDClassifier(**options)
+        self.given = {"X": np.asarray(panel), "y": y}
+        self.peer = peer("pypots.classification").GRUD(
+            *panel.shape[1:], 2, 64, batch_size=128, epochs=3, device="cpu", verbose=False
+        )
+
+    def fit(self):
+        return {"pytsm": self._fit, "PyPOTS": lambda: self.peer.fit(self.given)}
+
+    def predict_proba(self):
+        return {
+            "pytsm": functools.partial(self.model.predict_proba, self.data[0]),
+            "PyPOTS": lambda: self.peer.predict_proba({"X": self.given["X"]}),
+        }
+
     def save(self):
         return {
             "pytsm": functools.partial(self.model.save, self.folder / "model"),
@@ -67,36 +93,13 @@ class Fitted(Job):
         }
 
 
-class GRUDClassifier(Fitted):
-    title = "GRUDClassifier"
-    awkward = ((1001, 23, 1), (101, 23, 1000), (101, 700, 5, "one long"))
-
-    def prepare(self, *shape):
-        self.data = panel, y = self._panel(*shape)
-        options = {"n_members": 1, "max_epochs": 3, "validation_fraction": 0.0}
-        self.estimator = pytsm.GRUDClassifier(**options)
-        self.given = {"X": np.asarray(panel), "y": y}
-        self.peer = peer("pypots.classification").GRUD(
-            *panel.shape[1:], 2, 64, batch_size=128, epochs=3, device="cpu", verbose=False
-        )
-
-    def fit(self):
-        return {"pytsm": self._fit, "PyPOTS": lambda: self.peer.fit(self.given)}
-
-    def predict_proba(self):
-        return {
-            "pytsm": functools.partial(self.model.predict_proba, self.data[0]),
-            "PyPOTS": lambda: self.peer.predict_proba({"X": self.given["X"]}),
-        }
-
-
 class HiTANetClassifier(Fitted):
     title, axes = "HiTANetClassifier", "patients"
     tiny, usual, tenfold = (16,), (600,), (6000,)
 
     def prepare(self, count):
         self.data = pytsm.datasets.simulate_visits(count, seed=7)
-        self.estimator = pytsm.HiTANetClassifier(n_members=1, max_epochs=2)
+        self.estimator = pytsm.HiTANetClassifier(max_epochs=1)
 
     def predict_proba(self):
         return self._on_data("predict_proba")

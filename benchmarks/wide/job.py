@@ -7,6 +7,7 @@ import torch
 import pytsm
 
 SIZES = ("tiny", "usual", "tenfold")
+OWN_REFERENCE = "own reference"  # pytsm on its plain-torch ops, which is no peer
 
 
 class Job:
@@ -49,7 +50,7 @@ class Job:
 
 def beside_plain_torch(call):
     """The baseline where no other library has the model: pytsm on its reference ops."""
-    return {"pytsm": call, "plain torch": pytsm.backend("reference")(call)}
+    return {"pytsm": call, OWN_REFERENCE: pytsm.backend("reference")(call)}
 
 
 def agrees_with_plain_torch(forward):

@@ -1,10 +1,10 @@
-"""The measured rows as Markdown tables and as a chart. The first setting is the main one."""
+"""The measured rows as Markdown tables and as a chart."""
 
 import pandas as pd
 from matplotlib.ticker import NullLocator
 
 from benchmarks.measure import markdown_table
-from benchmarks.wide.job import SIZES
+from benchmarks.wide.job import OWN_REFERENCE, SIZES
 from pytsm.plot import style
 
 CHARTED = (
@@ -56,38 +56,38 @@ def _peers(rows):
 
 
 def markdown(table):
-    main, *others = table["setting"].unique()
     sized, awkward = table[table["size"] != "awkward"], table[table["size"] == "awkward"]
-    calls, shapes, odd = [], {}, []
+    beside_peer, beside_reference, shapes = [], [], {}
     for call, rows in sized.groupby("call", sort=False):
-        at = {(row["setting"], row["size"]): row for _, row in rows.iterrows()}
-        calls.append(
-            {"call": call, "peer": _peers(rows)}
-            | {size: _time(at.get((main, size))) for size in SIZES}
-            | {"MB": " / ".join(_megabytes(at[main, s]) for s in SIZES[1:] if (main, s) in at)}
-            | {setting: _time(at.get((setting, "usual"))) for setting in others}
-            | {"worst": _ratio(rows["ratio"].min())}
-        )
-        if all((main, size) in at for size in SIZES):
-            sizes = (rows["axes"].iloc[0], *(at[main, size]["shape"] for size in SIZES))
+        at = {row["size"]: row for _, row in rows.iterrows()}
+        figures = {size: _time(at.get(size)) for size in SIZES}
+        figures["MB"] = " / ".join(_megabytes(at[size]) for size in SIZES[1:] if size in at)
+        if _peers(rows) == OWN_REFERENCE:
+            beside_reference.append({"call": call} | figures)
+        else:
+            beside_peer.append({"call": call, "peer": _peers(rows)} | figures)
+        if all(size in at for size in SIZES):
+            sizes = (rows["axes"].iloc[0], *(at[size]["shape"] for size in SIZES))
             shapes.setdefault(sizes, {})[rows["title"].iloc[0]] = None
-    for (call, shape), rows in awkward.groupby(["call", "shape"], sort=False):
-        first, *rest = (row for _, row in rows.iterrows())
-        odd.append(
-            {"call": call, "shape": shape, "peer": _peers(rows), main: _time(first)}
-            | {"MB": _megabytes(first)}
-            | {row["setting"]: _ratio(row["ratio"]) for row in rest}
-        )
+    odd = [
+        {"call": row["call"], "shape": row["shape"], "peer": row["peer"], "time": _time(row)}
+        for _, row in awkward.iterrows()
+    ]
     inputs = [
         dict(zip(("of", "numbers", *SIZES), ("; ".join(titles), *sizes), strict=True))
         for sizes, titles in shapes.items()
     ]
-    parts = {"Every call": calls, "The three sizes": inputs, "Awkward shapes": odd}
+    parts = {
+        "Beside a peer": beside_peer,
+        "Beside pytsm's own reference": beside_reference,
+        "The three sizes": inputs,
+        "Awkward shapes": odd,
+    }
     return "\n".join(f"## {title}\n\n{markdown_table(rows)}\n" for title, rows in parts.items())
 
 
 def chart(table):
-    rows = table[(table["setting"] == table["setting"].iloc[0]) & table["size"].isin(SIZES)]
+    rows = table[table["size"].isin(SIZES) & (table["peer"] != OWN_REFERENCE)]
     ratios = rows.pivot(index="call", columns="size", values="ratio").reindex(CHARTED).dropna()
     usual = rows[rows["size"] == "usual"].set_index("call")
     labels = [f"{call}  ({usual['peer'][call]})" for call in ratios.index]

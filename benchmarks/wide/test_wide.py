@@ -1,4 +1,4 @@
-"""Times every job in this process's setting. ``python -m benchmarks.wide`` runs all settings."""
+"""Times every job. ``python -m benchmarks.wide`` runs this, and lays out the results."""
 
 import functools
 import gc
@@ -15,16 +15,15 @@ from benchmarks.measure import peak_memory, race, seconds_of
 pytest.importorskip("faiss")
 pytest.importorskip("pypots")
 
-from benchmarks.wide import estimators, files, index, layers
+from benchmarks.wide import estimators, files, index, layers, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CASES = [
     pytest.param(job, size, shape, method, id=f"{job.__name__}-{size}-{shape}-{method}")
-    for module in (layers, index, estimators, files)
+    for module in (layers, index, estimators, rows, files)
     for job in module.JOBS
     for size, shape in job.shapes()
     for method in job.methods()
-    if size != "awkward" or method not in ("save", "load")
     if size == "usual" or method not in job.unsized
 ]
 

@@ -156,6 +156,11 @@ def merge_repeats(
     keys = places * width + columns
     if np.all(keys[1:] > keys[:-1]):
         return places, columns, values
+    if how != "last" and keys.max() < 4 * len(keys):  # so full that counting beats sorting
+        counts = np.bincount(keys)
+        cells = np.flatnonzero(counts)
+        values = np.bincount(keys, values)[cells] / (1 if how == "sum" else counts[cells])
+        return *np.divmod(cells, width), values
     order = np.argsort(keys, kind="stable" if how == "last" else None)
     firsts = np.flatnonzero(run_starts(keys[order]))
     values = values[order]

@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from pytsm.data import clock, names
-from pytsm.data.cells import from_observed, run_starts
-from pytsm.data.ids import spelled
+from pytsm.data.cells import Cells, DenseCells, from_observed, run_starts
+from pytsm.data.ids import places_of_ids, spelled
 from pytsm.data.sequences import Sequences
 from pytsm.data.visits import Visits
 
@@ -15,7 +15,7 @@ from pytsm.data.visits import Visits
 def joined(left: Sequences, right: Sequences, how: str) -> dict[str, Any]:
     """The arguments of ``Panel.of_series`` for :meth:`Panel.join`."""
     _check(left, right, how)
-    places = spelled(left.ids).get_indexer(spelled(right.ids))
+    places = places_of_ids(right.ids, pd.Index(left.ids))
     if len(left) and len(right) and np.all(places < 0):
         raise ValueError(
             f"the two have no id in common: they look like {names.preview(left.ids[:3])} and "
@@ -36,25 +36,21 @@ def joined(left: Sequences, right: Sequences, how: str) -> dict[str, Any]:
     times = np.concatenate([left.times, right.times])
     # Steps that share a time on one side stay apart, so that no value is merged with another.
     repeats = np.concatenate([_repeat_numbers(left), _repeat_numbers(right)])
-    order = np.lexsort([repeats, clock.ticks(times), series])
-    fresh = run_starts(series[order], times[order], repeats[order])
+    # With one key for series and time, each side is a sorted run, and sorting just merges the two.
+    ranks, distinct = pd.factorize(clock.ticks(times), sort=True)
+    keys = series * len(distinct) + ranks
+    order = np.lexsort([repeats, keys])
+    fresh = run_starts(keys[order], repeats[order])
     new_step = np.empty(len(order), np.int64)
     new_step[order] = np.cumsum(fresh) - 1
 
-    ours, theirs = left.measurements(), right.measurements()
-    steps = new_step[np.concatenate([ours.steps, theirs.steps + left.lengths.sum()])]
-    columns = np.concatenate([ours.columns, theirs.columns + len(left.column_names)])
-    values = np.concatenate([ours.values, theirs.values])
-    by_step = np.argsort(steps, kind="stable")
-    variables = (*left.column_names, *_added_names(left, right))
-    cells = steps[by_step], columns[by_step], values[by_step]
     static = _static(left, right, places, len(ids))
     return {
         "times": times[order[fresh]],
-        "cells": from_observed(*cells, int(fresh.sum()), len(variables)),
+        "cells": _cells(left, right, new_step, int(fresh.sum())),
         "ids": ids,
         "lengths": np.bincount(series[order[fresh]], minlength=len(ids)),
-        "variables": variables,
+        "variables": (*left.column_names, *_added_names(left, right)),
         "_static": static.to_numpy(np.float32),
         "static_names": tuple(static.columns),
         "timezone": left.timezone,
@@ -63,6 +59,24 @@ def joined(left: Sequences, right: Sequences, how: str) -> dict[str, Any]:
         "filled_from_future": left.filled_from_future or right.filled_from_future,
         "bin_ticks": max(left.bin_ticks, right.bin_ticks),
     }
+
+
+def _cells(left: Sequences, right: Sequences, new_step: np.ndarray, count: int) -> Cells:
+    """Both sides' columns on ``count`` steps. ``new_step`` places left's steps, then right's."""
+    left_steps, right_steps = np.split(new_step, [left.lengths.sum()])
+    boundary = len(left.column_names)
+    width = boundary + len(right.column_names)
+    if all(isinstance(side.storage.cells, DenseCells) for side in (left, right)):
+        table = np.full((count, width), np.nan, np.float32)
+        table[left_steps, :boundary] = left.storage.cells.dense(left.stored_steps())
+        table[right_steps, boundary:] = right.storage.cells.dense(right.stored_steps())
+        return DenseCells(table)
+    ours, theirs = left.measurements(), right.measurements()
+    steps = np.concatenate([left_steps[ours.steps], right_steps[theirs.steps]])
+    columns = np.concatenate([ours.columns, theirs.columns + boundary])
+    values = np.concatenate([ours.values, theirs.values])
+    order = np.argsort(steps, kind="stable")
+    return from_observed(steps[order], columns[order], values[order], count, width)
 
 
 def _check(left: Sequences, right: Sequences, how: str) -> None:

@@ -161,3 +161,28 @@ def test_values_interpolated_from_the_future_give_no_prediction_times():
     assert pytsm.missingness.fill(panel, "last").at(0, 1).values.tolist() == [[1], [1]]
     with pytest.raises(ValueError, match="filled from later steps"):
         pytsm.missingness.fill(panel, "linear").at(0, 1)
+
+
+@given(seed=st.integers(0, 999), sparse=st.booleans())
+def test_join_is_an_outer_merge(seed, sparse):
+    rng = np.random.default_rng(seed)
+
+    def side(variables):
+        x = np.where(rng.random((3, 4, 2)) < 0.3, NAN, rng.normal(size=(3, 4, 2)))
+        times, lengths = rng.integers(1, 3, (3, 4)).cumsum(1), rng.integers(5, size=3)
+        return Panel.from_array(x, times, lengths, variables, ids=rng.permutation(4)[:3])
+
+    left, right = side(["a", "b"]), side(["c", "d"])
+    joined = left.join(right.as_sparse() if sparse else right).to_frame()
+    merged = left.to_frame().merge(right.to_frame(), "outer", ["id", "time"])
+    assert_array_equal(joined.sort_values("id", kind="stable"), merged)
+
+
+@given(seed=st.integers(0, 999), text=st.booleans(), as_table=st.booleans())
+def test_labels_follow_their_ids_through_any_shuffle(seed, text, as_table):
+    rng = np.random.default_rng(seed)
+    ids = rng.permutation(12)[:8]
+    panel = Panel.from_array(np.ones((8, 1, 1)), ids=ids)[rng.permutation(8)[:5]]
+    table = pd.DataFrame({"id": ids.astype(str) if text else ids, "y": 100 + ids})
+    y = table.sample(frac=1, random_state=seed)
+    assert_array_equal(match_labels(panel, y if as_table else y.set_index("id")), 100 + panel.ids)

@@ -67,6 +67,10 @@ def on_each_rank(folder):
         other.set_params(max_epochs=1, batch_size=32).fit(PANEL, Y)
         result = np.asarray(getattr(other, method)(PANEL))
         np.testing.assert_array_equal(*distributed.gathered(result), type(other).__name__)
+    steps = PANEL.each_step()
+    hourly = pytsm.Regressor(n_members=2, max_epochs=1, batch_size=32)
+    hourly.fit(steps, steps.lengths, sample_weight=1 + steps.groups % 2)
+    np.testing.assert_array_equal(*distributed.gathered(hourly.predict(steps)))
     os.chdir(folder)
     run(f"fit wide.csv --labels labels.csv {QUICK} --set n_members=1 -o m")
 
