@@ -66,6 +66,7 @@ class Work:
     operations: Counter = field(default_factory=Counter)
     waits: Counter = field(default_factory=Counter)
     atomics: Counter = field(default_factory=Counter)
+    copied_bytes: int = 0
 
 
 class Recorder:
@@ -125,6 +126,7 @@ def _unobserved():
 def _record_transfer(recorder, source, non_blocking):
     """Only a non-blocking copy from pinned memory is sure to leave the host free."""
     recorder.current.operations["transfer"] += 1
+    recorder.current.copied_bytes += source.nbytes
     if source.numel() and not (non_blocking and _place(source) == "pinned"):
         recorder.wait("copy to the host" if on_gpu(source) else "copy to the GPU")
 
@@ -229,6 +231,7 @@ def _tensor_methods(recorder):
         "is_cuda": property(on_gpu),
         "is_pinned": lambda tensor: _place(tensor) == "pinned",
         "pin_memory": lambda tensor: _tag(tensor.clone(), "pinned"),
+        "record_stream": lambda tensor, stream: None,
         "cpu": lambda tensor: to(tensor, CPU),
         "to": to,
         "numpy": numpy,
@@ -286,7 +289,7 @@ def _kernel_patches(recorder):
     ]
 
 
-def _runtime_patches():
+def _runtime_patches(free_bytes):
     """Stand-ins for the calls that need CUDA's runtime. Random numbers come from the CPU."""
     generator, state = torch.Generator, torch.get_rng_state()
 
@@ -298,6 +301,10 @@ def _runtime_patches():
         (torch, "Generator", CpuGenerator),
         (torch.cuda, "init", lambda: None),
         (torch.cuda, "_lazy_init", lambda: None),
+        (torch.cuda, "mem_get_info", lambda device: (free_bytes, free_bytes)),
+        (torch.cuda, "current_stream", lambda device: mock.Mock(device=GPU)),
+        (torch.cuda, "Stream", lambda device: None),
+        (torch.cuda, "stream", contextlib.nullcontext),
         (torch.cuda, "get_rng_state", lambda device: state),
         (torch.cuda, "set_rng_state", lambda state, device: None),
     ]
@@ -318,7 +325,7 @@ def _step_patches(recorder):
 
 
 @contextlib.contextmanager
-def pretend_gpu():
+def pretend_gpu(free_bytes=1 << 30):
     """Makes ``device="cuda"`` work on the CPU under CUDA's rules, and yields a ``Recorder``."""
     recorder = Recorder()
 
@@ -331,7 +338,7 @@ def pretend_gpu():
         (torch, "as_tensor", _made_on_host(torch.as_tensor)),
         (torch.nn.functional, "one_hot", one_hot),
         *_kernel_patches(recorder),
-        *_runtime_patches(),
+        *_runtime_patches(free_bytes),
         *_step_patches(recorder),
     ]
     with contextlib.ExitStack() as stack:

@@ -11,12 +11,11 @@ from tests.pretend_gpu import pretend_gpu
 pytestmark = pytest.mark.filterwarnings("ignore:.*clusters ended empty")
 
 ROWS = 48
-CLASSES = np.arange(ROWS) % 2
 
 
 def values():
     rng = np.random.default_rng(0)
-    return np.where(rng.random((ROWS, 8, 3)) < 0.3, np.nan, rng.normal(size=(ROWS, 8, 3)))
+    return np.where(rng.random((ROWS, 8, 6)) < 0.3, np.nan, rng.normal(size=(ROWS, 8, 6)))
 
 
 def panel():
@@ -24,44 +23,121 @@ def panel():
     return pytsm.Panel.from_array(values(), lengths=3 + np.arange(ROWS) % 6, static=static)
 
 
+def hours():
+    return panel().each_step()
+
+
+def cases():
+    """Two rows of each series, which often end at the same step."""
+    return panel().at(np.tile(np.arange(ROWS), 2), np.repeat([4.2, 4.7], ROWS))
+
+
+def wide_panel():
+    """So few values that they are batched as measurements."""
+    x = np.random.default_rng(0).normal(size=(ROWS, 8, 130))
+    return pytsm.Panel.from_array(np.where(x > 2, x, np.nan))
+
+
+def sparse_panel():
+    return panel().as_sparse()
+
+
 def visits():
-    codes = [[[f"c{(row + step) % 9}"] for step in range(3)] for row in range(ROWS)]
+    codes = [[[f"c{row % 9}", f"d{step}", "e"] for step in range(3)] for row in range(ROWS)]
     return pytsm.Visits.from_lists(codes, [[0, 1, 3]] * ROWS)
 
 
 def table():
-    return values().reshape(-1, 3)
+    return values().reshape(-1, 6)
 
 
 def table_with_classes():
     return pd.DataFrame(table()).assign(flag=np.arange(8 * ROWS) % 3 > 0)
 
 
-GAIN = {"steps_per_epoch": 3}
-CAMELOT = {"n_clusters": 2}
-# The estimator, its options, X, y, and the most operations and waits in one of its steps.
-CASES = {
-    "gain-table": ("GAINImputer", GAIN, table, None, 130, 0),
-    "gain-classes": ("GAINImputer", GAIN, table_with_classes, None, 175, 0),
-    "gain-paper": ("GAINImputer", GAIN | {"variant": "paper"}, table, None, 110, 0),
-    "gain-series": ("GAINImputer", GAIN, panel, None, 230, 4),
-    "camelot": ("CAMELOTClassifier", CAMELOT, panel, CLASSES, 200, 6),
-}
+# Each gives the estimator, its options, X, and the most operations that one training step may take.
+CASES = [
+    ("GRUDClassifier", {}, panel, 70),
+    ("GRUDClassifier", {}, hours, 80),
+    ("GRUDClassifier", {}, wide_panel, 110),
+    ("HiTANetClassifier", {}, panel, 155),
+    ("HiTANetClassifier", {}, visits, 125),
+    ("HiTANetClassifier", {}, wide_panel, 200),
+    ("HiTANetClassifier", {}, cases, 160),
+    ("Classifier", {}, panel, 70),
+    ("Classifier", {}, hours, 80),
+    ("Classifier", {"class_weight": "balanced"}, cases, 85),
+    ("Classifier", {}, visits, 155),
+    ("Classifier", {"encoder": "attention"}, panel, 175),
+    ("Classifier", {"encoder": "attention"}, hours, 230),
+    ("Classifier", {"encoder": "joint"}, sparse_panel, 175),
+    ("Classifier", {"encoder": "summary"}, hours, 60),
+    ("Regressor", {}, hours, 100),
+    ("Regressor", {"quantiles": [0.1, 0.9]}, panel, 95),
+    ("Retriever", {}, panel, 180),
+    ("Retriever", {}, visits, 205),
+    ("Retriever", {"encoder": "attention", "loss": "triplet"}, panel, 275),
+    ("Retriever", {"encoder": "joint", "loss": "pairwise"}, panel, 255),
+    ("GAINImputer", {}, table, 130),
+    ("GAINImputer", {}, table_with_classes, 175),
+    ("GAINImputer", {"variant": "paper"}, table, 110),
+    ("GAINImputer", {}, panel, 225),
+]
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_training_step_keeps_its_budgets(case):
-    name, options, make_data, y, most_operations, most_waits = CASES[case]
-    model = getattr(pytsm, name)(max_epochs=1, batch_size=16, random_state=0, **options)
+def fitted(name, options, X, **more):
+    model = getattr(pytsm, name)(max_epochs=1, batch_size=16, random_state=0, **options, **more)
+    short = {"n_members": 1, "steps_per_epoch": 3, "n_clusters": 2}
+    model.set_params(**{key: short[key] for key in short.keys() & model.get_params()})
+    return model.fit(X, np.arange(len(X)) % 2)
+
+
+def answers(model, X):
+    if isinstance(model, pytsm.GAINImputer):
+        return np.asarray(model.transform(X), float)
+    return model.embed(X)
+
+
+@pytest.mark.parametrize(("name", "options", "make_data", "most_operations"), CASES)
+def test_a_training_step_never_waits_and_keeps_its_budget(
+    name, options, make_data, most_operations
+):
     X = make_data()
     with pretend_gpu() as recorder:
-        model.set_params(device="cuda").fit(X, y)
-        (model.transform if y is None else model.predict)(X)
+        model = fitted(name, options, X, device="cuda")
+        there = answers(model, X)
+        here = answers(model.to("cpu"), X)
     assert recorder.steps
     for step in recorder.steps:
-        assert step.waits.total() <= most_waits, step.waits
-        assert step.operations.total() <= most_operations, step.operations
+        assert not step.waits
         assert not step.atomics
+        assert step.operations.total() <= most_operations, step.operations
+    np.testing.assert_allclose(there, here, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "make_data"),
+    [
+        ("Classifier", panel),
+        ("Classifier", hours),
+        ("Classifier", visits),
+        ("Retriever", sparse_panel),
+        ("GAINImputer", table),
+        ("GAINImputer", panel),
+    ],
+)
+def test_data_that_does_not_fit_is_prefetched_and_gives_the_same_model(
+    name, make_data, monkeypatch
+):
+    monkeypatch.setattr("pytsm.training.transfer._PREFETCH_BYTES", 0)
+    X, results, copied = make_data(), [], []
+    for free_bytes in (1 << 30, 0):
+        with pretend_gpu(free_bytes) as recorder:
+            results.append(answers(fitted(name, {}, X, device="cuda"), X))
+        assert not any(step.waits for step in recorder.steps)
+        copied.append(sum(step.copied_bytes for step in recorder.steps))
+    np.testing.assert_array_equal(*results)
+    assert copied[0] < copied[1]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from pytsm.nn.attention import TimeAwareAttention
 from pytsm.nn.dropout import dropout_mask
 from pytsm.nn.hitanet import CodeEmbedding
 from pytsm.nn.linear import Linear
+from pytsm.ops.filling import fill_forward
 from pytsm.ops.sparse import SparseValues
 from pytsm.ops.steps import Steps
 
@@ -70,7 +71,7 @@ class AttentionEncoder(Encoder):
         else:
             vectors = self._value_vectors(batch, steps)
         if self.static is not None:
-            vectors = vectors + self.static(batch.static).index_select(0, steps.owners)
+            vectors = vectors + self.static(batch.static.index_select(0, steps.owners))
         return vectors, steps
 
     def _value_vectors(self, batch: Batch, steps: Steps) -> Tensor:
@@ -91,8 +92,7 @@ def _features(x: Tensor, steps: Steps) -> Tensor:
     A value of a series' first step is the latest at that step only; the mean carries it on.
     """
     values, new = x.nan_to_num(), (x == x).to(x.dtype)
-    step = torch.arange(x.shape[1], device=x.device, dtype=torch.int32)
-    latest = values.gather(1, (new.int() * step[:, None]).cummax(1).indices)
+    latest = torch.cat([x[:, :1], fill_forward(x[:, 1:])], 1).nan_to_num()
     counts = steps.pack(new.cumsum(1))
     means = steps.pack(values.cumsum(1)) / counts.clamp(min=1)
     return torch.cat([steps.pack(latest), means, counts.clamp(max=1), steps.pack(new)], 1)

@@ -34,7 +34,9 @@ class Encoder(nn.Module):
             return self(batch)
         steps = self.steps(batch)
         places = batch.owners * steps.shape[1] + (batch.ends - 1).clamp(min=0)
-        return steps.flatten(0, 1).index_select(0, places).masked_fill(batch.ends[:, None] == 0, 0)
+        # Where two rows end at one step, index_select's gradient would not repeat on a GPU.
+        vectors = nn.functional.embedding(places, steps.flatten(0, 1))
+        return vectors.masked_fill(batch.ends[:, None] == 0, 0)
 
 
 class OwnEncoder(Encoder):

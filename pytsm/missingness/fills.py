@@ -8,6 +8,7 @@ import pandas as pd
 
 from pytsm.data import Panel
 from pytsm.missingness.table import TableView
+from pytsm.ops.filling import latest_lines
 
 Method = Literal["mean", "median", "last", "linear"]
 
@@ -22,8 +23,7 @@ class NearestValues(NamedTuple):
     @classmethod
     def of(cls, seen: np.ndarray, series: np.ndarray, times: np.ndarray) -> "NearestValues":
         rows = np.arange(len(seen))[:, None]
-        before = np.maximum.accumulate(np.where(seen, rows, -1))
-        after = np.minimum.accumulate(np.where(seen, rows, len(seen))[::-1])[::-1]
+        before, after = latest_lines(seen), len(seen) - 1 - latest_lines(seen[::-1])[::-1]
         has_before = before >= np.searchsorted(series, series)[:, None]
         has_after = after < np.searchsorted(series, series, "right")[:, None]
         before = np.where(has_before, before, np.where(has_after, after, rows))

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from pytsm.ops import backends
+from pytsm.ops.filling import latest_lines
 from pytsm.ops.running import StoredRows
 
 TAPS, FILTERS, THRESHOLDS = 10, 16, 4
@@ -39,9 +40,9 @@ def signals_of(
     cells = places[read], slots[columns[read]]
     signals = np.zeros((len(steps), len(banks.variables)), np.float32)
     signals[cells] = values[read] - banks.centers[cells[1]]
-    latest = np.repeat(np.searchsorted(owners, owners)[:, None], signals.shape[1], axis=1)
-    latest[cells] = cells[0]
-    return np.take_along_axis(signals, np.maximum.accumulate(latest), axis=0)
+    seen = np.zeros(signals.shape, bool)
+    seen[cells] = seen[np.searchsorted(owners, owners)] = True  # no value passes a row's first step
+    return np.take_along_axis(signals, latest_lines(seen), axis=0)
 
 
 def responses(

@@ -53,8 +53,11 @@ class SparseValues(NamedTuple):
     def check(self, lengths: Tensor, steps: int, width: int) -> None:
         """Raises ValueError unless these are measurements of a [B, steps, width] batch.
 
-        Tensors that hold no data, as while tracing, pass.
+        Tensors that hold no data, as while tracing, pass. So do those on a GPU, since reading
+        them would make the host wait.
         """
+        if not lengths.is_cpu:
+            return
         if torch.compiler.is_compiling() or not in_plain_memory((*self[1:], lengths)):
             return
         if (outside := (lengths < 0) | (lengths > steps)).any():

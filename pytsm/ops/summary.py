@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from pytsm.ops import backends
+from pytsm.ops.filling import latest_steps
 from pytsm.ops.fused import Buffers, FusedOp
 
 STATISTICS = ("mean", "last", "minimum", "maximum", "variance", "roughness", "count")
@@ -37,7 +38,7 @@ def summary_reference(x: Tensor, lengths: Tensor | None = None, segments: int = 
     deviation = (x - mean[:, None]) * seen
     variance = deviation.square().sum(1) / count.clamp(min=1)
     steps = torch.arange(x.shape[1], device=x.device)
-    latest = (seen * steps[:, None]).cummax(1).values
+    latest = latest_steps(seen)
     filled = x.gather(1, latest)
     change = (filled.diff(dim=1).abs() * (latest[:, :-1] > 0)).sum(1)
     low = x.masked_fill(~seen, torch.inf).amin(1).masked_fill(count == 0, 0)

@@ -16,6 +16,7 @@ from pytsm.ops.gather import gather
 from pytsm.ops.sparse import SparseValues
 from pytsm.training.batching import shuffled_batches, sorted_batches
 from pytsm.training.pasts import Pasts
+from pytsm.training.transfer import DeviceMeasurements, DeviceTable, fits_on, send
 
 _TRAINING_CELLS = 1 << 24  # very long or very wide rows make smaller batches, to bound the memory
 _PREDICTION_ROWS = 1024
@@ -40,6 +41,9 @@ class ScaledRows:
     pasts: Pasts | None = field(default=None, kw_only=True)  # if rows that share one go together
     sparse: bool = field(default=False, kw_only=True)  # whether a batch's values are SparseValues
     with_steps: bool = field(default=True, kw_only=True)  # false if nothing reads a batch's values
+    # What ``for_many_passes`` keeps: the values on a GPU, and the summaries of all rows.
+    kept_cells: DeviceTable | DeviceMeasurements | None = field(default=None, kw_only=True)
+    kept_summaries: DeviceTable | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, scaling: Scaling, X: Any, device: torch.device, **leeway: Any) -> Self:
@@ -69,53 +73,93 @@ class ScaledRows:
         return replace(self, data=self.data.as_sparse(), sparse=True)
 
     def for_many_passes(self) -> Self:
-        """The same batches, with each row summarised once if that takes little memory."""
+        """The same batches, made more quickly. The stored cells may not be replaced afterwards.
+
+        A GPU keeps the values if they fit, and each row is summarised once if that takes little
+        memory.
+        """
+        return replace(self, kept_cells=self._cells_on_gpu(), kept_summaries=self._all_summaries())
+
+    def _cells_on_gpu(self) -> DeviceTable | DeviceMeasurements | None:
+        cells = self.data.storage.cells
+        if not self.with_steps:
+            return None
+        if isinstance(cells, DenseCells):
+            table = DeviceTable(cells.table, self.device)
+            return table if table.is_on_gpu else None
+        fits = fits_on(self.device, cells.nbytes)
+        return DeviceMeasurements(cells, self.device) if fits else None
+
+    def _all_summaries(self) -> DeviceTable | None:
         if self.summarize is None:
-            return self
+            return None
         cells = len(self) * self.summarize(np.arange(0)).shape[1]
         if cells > max(_REMEMBERED_CELLS, self.data.storage.cells.nbytes // 4):
-            return self
+            return None
         pieces = np.array_split(np.arange(len(self)), 1 + cells // _PREDICTION_CELLS)
-        table = np.concatenate([self.summarize(rows) for rows in pieces])
-        return replace(self, summarize=lambda rows: table.take(rows, axis=0))
+        return DeviceTable(np.concatenate([self.summarize(rows) for rows in pieces]), self.device)
 
     def batch(self, rows: np.ndarray) -> Batch:
-        def tensor(array: Any) -> Tensor:
-            return torch.as_tensor(array, device=self.device)
-
+        """The rows at these positions, on the device. The host never waits for a GPU here."""
         series, owners, ends = rows, None, None
         if self.pasts is not None:
             series, places = self.pasts.longest(rows)
-            owners, ends = tensor(places), tensor(self.data.lengths[rows])
-        values, times, lengths = self._steps(series)
-        nothing = np.empty((len(rows), 0), np.float32)
+            owners, ends = send(self.device, places, self.data.lengths[rows])
+        values, host_times, host_lengths = self._steps(series)
+        host_waits = _no_columns(rows) if self.waits is None else self.waits[rows]
+        times, lengths, static, positions, waits = send(
+            self.device, host_times, host_lengths, self.static[series], rows, host_waits
+        )
+        width = len(self.data.column_names)
+        if isinstance(values, SparseValues) and not self.sparse:
+            values = values.dense(lengths, times.shape[1], width)
         return Batch(
-            values=SparseValues(*map(tensor, values))
-            if isinstance(values, tuple)
-            else tensor(values),
-            times=tensor(times),
-            lengths=tensor(lengths),
-            static=tensor(self.static[series]),
-            rows=tensor(rows),
-            summaries=tensor(nothing if self.summarize is None else self.summarize(rows)),
-            waits=tensor(nothing if self.waits is None else self.waits[rows]),
+            values=values,
+            times=times,
+            lengths=lengths,
+            static=static,
+            rows=positions,
+            summaries=self._summaries(rows),
+            waits=waits,
             owners=owners,
             ends=ends,
-            width=len(self.data.column_names),
-            step_count=int(lengths.sum()),
+            width=width,
+            step_count=int(host_lengths.sum()),
         )
 
-    def _steps(self, rows: np.ndarray) -> tuple[Any, Any, np.ndarray]:
-        """The values, times and lengths of these rows, on the host."""
-        ticks, cells, firsts, unit = self.data.storage
+    def _summaries(self, rows: np.ndarray) -> Tensor:
+        if self.summarize is None:
+            return torch.empty(len(rows), 0, dtype=torch.float32, device=self.device)
+        if self.kept_summaries is not None:
+            return self.kept_summaries.take(rows)
+        return send(self.device, self.summarize(rows))[0]
+
+    def _steps(
+        self, rows: np.ndarray
+    ) -> tuple[Tensor | SparseValues, Tensor | np.ndarray, np.ndarray]:
+        """The values of these rows on the device, and their times and lengths on the host."""
         if not self.with_steps:
-            no_steps = np.zeros(len(rows), np.int64)
-            return np.empty((len(rows), 0, 0), np.float32), np.empty((len(rows), 0)), no_steps
-        if self.sparse:
-            steps, padding, times, lengths = self.data.padded_steps(rows)
-            taken = cells.take(steps[~padding])
-            values = taken.values, taken.columns.astype(np.int64), taken.offsets
-            return values, times / self.time_scale, lengths
+            nothing = torch.empty(len(rows), 0, 0, dtype=torch.float32, device=self.device)
+            return nothing, np.empty((len(rows), 0)), np.zeros(len(rows), np.int64)
+        if self.kept_cells is None and not self.sparse:
+            x, times, lengths = self._padded_on_host(rows)
+            return send(self.device, x)[0], times, lengths
+        steps, padding, elapsed, lengths = self.data.padded_steps(rows)
+        values: Tensor | SparseValues
+        if isinstance(self.kept_cells, DeviceTable):
+            values = self.kept_cells.take(np.where(padding, -1, steps))
+        elif self.kept_cells is not None:
+            values = self.kept_cells.take(steps[~padding])
+        else:
+            taken = self.data.storage.cells.take(steps[~padding])
+            columns = taken.columns.astype(np.int64)
+            values = SparseValues(*send(self.device, taken.values, columns, taken.offsets))
+        return values, elapsed / self.time_scale, lengths
+
+    def _padded_on_host(
+        self, rows: np.ndarray
+    ) -> tuple[Tensor | np.ndarray, Tensor | np.ndarray, np.ndarray]:
+        ticks, cells, firsts, unit = self.data.storage
         if (kernels := backends.cpu_kernels()) and isinstance(cells, DenseCells):
             stored = cells.table, ticks, firsts[rows], self.data.lengths[rows], unit
             return gather(kernels, self.time_scale, *stored)
@@ -164,6 +208,10 @@ class ScaledRows:
                 part = function(self.batch(rows[places]))
                 if result is None:
                     result = part.new_empty(len(rows), *part.shape[1:])
-                result[places] = part
+                result[send(part.device, places)[0]] = part
         assert result is not None
         return result
+
+
+def _no_columns(rows: np.ndarray) -> np.ndarray:
+    return np.empty((len(rows), 0), np.float32)

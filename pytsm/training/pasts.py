@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 
 from pytsm.data.cells import offsets_of, ranges
 from pytsm.data.sequences import Sequences
+
+S = TypeVar("S", bound=Sequences)
 
 _MOST_ROWS = 1 << 14  # in a batch, since each row has its own summaries
 
@@ -54,3 +56,9 @@ class Pasts:
             places = order[ranges(offsets[pasts], counts[pasts])]
             batches += np.array_split(places, -(-len(places) // _MOST_ROWS))
         return batches
+
+
+def longest_of_each_past(data: S) -> S:
+    """``data`` without the rows that are only the beginning of another of its rows."""
+    pasts = Pasts.of(data)
+    return data if pasts is None else data[pasts.longest(np.arange(len(data)))[0]]

@@ -1,5 +1,7 @@
 """GAINImputer on tables."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -175,6 +177,15 @@ def test_offsets_and_wild_values_spoil_no_fill_and_the_training_range_is_no_limi
     filled = quick().fit(hidden).transform([[1e12 + 1, np.nan], [np.nan, -2], [1e12 + 5, np.nan]])
     np.testing.assert_allclose(filled[:2] - [1e12, 0], [[1, 2], [-1, -2]], rtol=0.05)
     assert filled[2, 1] > np.nanmax(hidden[:, 1])
+
+
+def test_a_column_in_another_unit_gives_a_warning():
+    table = pd.DataFrame(np.random.default_rng(0).normal(37, 1, (100, 2)), columns=["a", "temp"])
+    model = GAINImputer(max_epochs=1, steps_per_epoch=2).fit(table)
+    with warnings.catch_warnings(action="error"):
+        model.transform(hide(table, random_state=0))
+    with pytest.warns(UserWarning, match="^'temp' runs from 9.* ran from 3.* another unit"):
+        model.transform(table.assign(temp=1.8 * table["temp"] + 32))
 
 
 def test_draws_cover_the_truth_and_keep_correlations():

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import sklearn
 
-from pytsm import GAINImputer, Panel, read_panel
+from pytsm import GAINImputer, Panel, datasets, read_panel
 from pytsm.missingness import compare, hide
 from tests.estimator_contract import EstimatorContract, small_cohort
 
@@ -69,7 +69,34 @@ def test_draws_cover_the_truth_and_move_smoothly_through_a_gap(model):
 def test_a_series_at_a_new_level_is_filled_at_that_level(model):
     truth = walks(5, seed=2).map_values(lambda values, _: values - 1000)
     hidden = hide(truth, random_state=0)
-    assert np.abs(model.transform(hidden).values - truth.values).max() < 25
+    with pytest.warns(UserWarning, match="'a' runs from -10.* another unit"):
+        assert np.abs(model.transform(hidden).values - truth.values).max() < 25
+
+
+@pytest.mark.filterwarnings("error")
+def test_new_series_are_compared_with_those_of_training():
+    panel = datasets.simulate_icu(120)[0]
+    model, usual = tiny().fit(panel), panel.variables[0]
+    model.transform(panel)
+    without = panel.select(panel.variables[1:])
+    with pytest.raises(ValueError, match=f"lacks the variables '{usual}'.*allow_absent"):
+        model.transform(without)
+    model.transform(without[:1])
+    emptied = model.transform(without.select(panel.variables))
+    allowed = model.set_params(allow_absent=[usual]).transform(without)
+    np.testing.assert_array_equal(allowed.values, emptied.values)
+
+
+def test_a_new_static_class_is_refused_unless_it_may_be_unknown():
+    def cohort(ward):
+        static = {"static": np.eye(2)[np.arange(6) % 2], "static_names": ["ward=A", ward]}
+        return Panel.from_array(np.asarray(hide(walks(6), random_state=0)), **static)
+
+    model = tiny().fit(cohort("ward=ICU"))
+    with pytest.raises(ValueError, match=r"'MICU'.*unknown_categories"):
+        model.transform(cohort("ward=MICU"))
+    filled = model.set_params(unknown_categories="ignore").transform(cohort("ward=MICU"))
+    assert np.isfinite(filled.values).all()
 
 
 def test_a_rare_skewed_variable_is_filled_with_its_median_and_drawn_with_its_skew():
@@ -85,7 +112,8 @@ def test_a_rare_skewed_variable_is_filled_with_its_median_and_drawn_with_its_ske
     assert seen.min() <= drawn.min() and drawn.max() <= seen.max()
     shares = [np.mean(drawn < value) for value in np.quantile(seen, [0.1, 0.5, 0.9])]
     np.testing.assert_allclose(shares, [0.1, 0.5, 0.9], atol=0.08)
-    higher = model.sample(1e4 * x[200:], 1, random_state=0)[0]
+    with pytest.warns(UserWarning, match="another unit"):
+        higher = model.sample(1e4 * x[200:], 1, random_state=0)[0]
     assert higher[..., 1].min() >= 7  # a new level above the range lifts no limit below it
 
 
@@ -118,6 +146,16 @@ def test_fills_never_carry_the_future_to_a_prediction_time(model):
     ours, other = (model.transform(panel.at([0, 1, 2], 20)) for panel in (hidden, changed))
     np.testing.assert_array_equal(ours.values, other.values)
     assert (ours.prediction_times == 20).all()
+
+
+def test_each_step_is_filled_from_its_own_past_and_learned_from_once(model):
+    hidden = hide(walks(2, 12), random_state=0)
+    hours = model.transform(hidden.each_step())
+    for steps in (1, 5, 12):
+        alone = model.transform(hidden.each_step()[steps - 1])
+        np.testing.assert_allclose(hours[steps - 1].values, alone.values, atol=1e-3)
+    ours, whole = (tiny().fit(X).transform(hidden) for X in (hidden.each_step(), hidden))
+    np.testing.assert_array_equal(ours.values, whole.values)
 
 
 def test_pieces_and_parts_join_up(model, monkeypatch):

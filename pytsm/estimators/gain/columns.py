@@ -72,7 +72,8 @@ class Columns:
                 usual = _without_wild(values)
                 summaries.append(_summarize(values, usual))
                 points.append(quantile_points(usual))
-        mean, spread, least, most, floor, ceiling, edge, knee, *bent = np.array(summaries).T
+        table: list[np.ndarray] = list(np.array(summaries).T)
+        mean, spread, least, most, floor, ceiling, edge, knee, *bent = table
         numeric, bend = np.isfinite(least), np.full((2, len(places)), np.nan)
         span: np.ndarray = np.where(numeric & (most > least), most - least, 1.0)
         if scale == "unit_range":
@@ -123,12 +124,14 @@ class Columns:
         values += self.offset[at]
         return values
 
-    def encode(self, view: TableView, rows: slice) -> np.ndarray:
-        """float32 [rows, columns] of scaled values and class numbers. A new class gives NaN."""
+    def encode(self, view: TableView, rows: slice, numbers: np.ndarray) -> np.ndarray:
+        """float32 [rows, columns] of scaled values and class numbers. A new class gives NaN.
+
+        ``numbers`` holds the numeric columns of these rows, as ``view.numbers`` reads them.
+        """
         numeric = self.numeric
-        values = view.numbers(self.places[numeric], rows)
-        x = np.empty((len(values), len(self.places)), np.float32)
-        x[:, numeric] = self.scaled(values, numeric)
+        x = np.empty((len(numbers), len(self.places)), np.float32)
+        x[:, numeric] = self.scaled(numbers, numeric)
         for at, classes in self.classes.items():
             x[:, at] = class_numbers(classes, view.frame.iloc[rows, self.places[at]])
         return x

@@ -26,6 +26,7 @@ from pytsm.estimators.gain.series import SeriesFiller
 from pytsm.estimators.gain.settings import default_settings, fast_products, trapezoid
 from pytsm.estimators.gain.tables import TableFiller
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, whole
+from pytsm.features.profile import Ranges
 from pytsm.features.scaling import Scaling
 from pytsm.missingness.table import TableView
 from pytsm.modelfile import fingerprint, storable
@@ -34,6 +35,7 @@ from pytsm.nn.gain_generators import Generator, TableGenerator
 from pytsm.nn.gain_series import SeriesGenerator
 from pytsm.training import distributed
 from pytsm.training.adam import Group
+from pytsm.training.pasts import longest_of_each_past
 
 Names = Annotated[
     tuple[str, ...],
@@ -41,6 +43,7 @@ Names = Annotated[
 ]
 _PART_CELLS = 1 << 20  # filled at a time
 _KNOT_ROWS = 20_000
+_COMPARED_ROWS = 256
 
 
 @storable("GAINImputer")
@@ -123,7 +126,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         )
 
     def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
-        view = TableView(X)
+        view = TableView(longest_of_each_past(X) if isinstance(X, Panel) else X)
         masked = self.variant == "masked"
         timed = masked and view.panel is not None
         self.settings_: dict[str, Any] = self._settings((len(view), len(view.names)), timed)
@@ -171,10 +174,18 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         ignored = np.append(self.columns_.places, view.places(self.ignore, "ignore"))
         self.unmodelled_ = np.setdiff1d(np.arange(len(view.names)), ignored)
         self.scaling_: Scaling | None = None
-        if timed and view.panel is not None:  # for times and static features; Columns has the rest
-            self.scaling_ = replace(self._fit_scaling(view.panel), variables=())
+        self.ranges_: Ranges | None = None  # of a table's columns; for series, scaling_ has them
+        if timed and view.panel is not None:
+            self.scaling_ = self._fit_scaling(view.panel.select(self._modelled(view)))
+        else:
+            numbers = self.columns_.places[self.columns_.numeric]
+            self.ranges_ = Ranges.fit([np.sort(view.observed_numbers(at)[1]) for at in numbers])
         if distributed.world_size() > 1:
             distributed.require_same((len(view), fingerprint(self.columns_)))
+
+    def _modelled(self, view: TableView) -> list[str]:
+        """The names that the modelled columns have in ``view``."""
+        return [view.names[place] for place in self.columns_.places]
 
     def _learn(
         self, data: Any, validate: Callable[[], float] | None, rng: np.random.Generator
@@ -207,13 +218,14 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         shape = len(view), len(self.columns_.places)
         if self.scaling_ is None or view.panel is None:
             return TableFiller(cells.dense(shape), self.columns_, self.network_, None)
-        variables = [view.names[place] for place in self.columns_.places]
-        encoded = view.panel.with_cells(from_observed(*cells.by_row(), *shape), variables)
+        encoded = view.panel.with_cells(
+            from_observed(*cells.by_row(), *shape), self._modelled(view)
+        )
         return SeriesFiller(encoded, self.columns_, self.network_, self.scaling_)
 
     def _prepare(self, X: Any) -> TableView:
         """``X`` with its columns in the order of training."""
-        self._check_fitted()
+        self.check_fitted()
         fitted = getattr(self, "feature_names_in_", None)
         view = TableView(X) if fitted is None else TableView(X).arranged(fitted)
         if self.scaling_ is not None and view.panel is None:
@@ -231,7 +243,34 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
                 "repeating classes",
                 stacklevel=3,
             )
+        if self.scaling_ is not None and view.panel is not None:
+            given = X.variables if by_name else self.scaling_.variables
+            self._compare_series(view.panel, given, self.scaling_)
         return view
+
+    def _compare_series(self, panel: Panel, given: tuple[str, ...], scaling: Scaling) -> None:
+        """Compares new series with those of training. ``given`` are the variables that X had.
+
+        To fill a variable that X has, however empty it is, is what the caller asks for. So only
+        a variable that X lacks altogether can be refused as absent.
+        """
+        leeway = self._leeway()
+        if scaling.variables:  # a file of format 1 has none
+            fitted = self.get_feature_names_out()
+            panel = replace(panel, variables=(*fitted, *panel.variables[len(fitted) :]))
+            panel = panel.select(scaling.variables)
+            present = np.array(scaling.variables)[names.positions(scaling.variables, given) >= 0]
+            allowed = names.distinct(leeway["allow_absent"], "allow_absent")
+            leeway["allow_absent"] = list({*allowed, *present.tolist()})
+        scaling.match(panel, **leeway)
+
+    def _compare_table(self, view: TableView, numbers: np.ndarray) -> None:
+        """Warns of the numeric columns, given as ``numbers``, that seem to be in another unit."""
+        if self.ranges_ is not None:
+            sample = numbers[:: 1 + len(numbers) // _COMPARED_ROWS]
+            rows, columns = np.nonzero(~np.isnan(sample))
+            labels = [view.names[place] for place in self.columns_.places[self.columns_.numeric]]
+            self.ranges_.warn_of_other_units(labels, rows, columns, sample[rows, columns])
 
     def _filled_parts(
         self, view: TableView, rng: np.random.Generator | None
@@ -242,15 +281,16 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         offsets = np.arange(len(view) + 1) if panel is None else offsets_of(panel.lengths)
         size = max(_PART_CELLS // len(columns.places), 1)
         cuts = np.searchsorted(offsets, np.arange(0, len(view), size))
-        variables = [view.names[place] for place in columns.places]
         for first, stop in itertools.pairwise(np.unique([*cuts, len(offsets) - 1])):
             rows = slice(offsets[first], offsets[stop])
-            x = columns.encode(view, rows)
+            numbers = view.numbers(columns.places[columns.numeric], rows)
+            x = columns.encode(view, rows, numbers)
             filler: TableFiller | SeriesFiller
             if panel is None or scaling is None:
+                self._compare_table(view, numbers)
                 filler = TableFiller(columns.tame(x), columns, self.network_, self.gaussian_)
             else:
-                encoded = panel[first:stop].with_values(x, variables)
+                encoded = panel[first:stop].with_values(x, self._modelled(view))
                 filler = SeriesFiller(encoded, columns, self.network_, scaling)
             yield rows, filler.fill(self.calibration_, rng)
 

@@ -53,10 +53,15 @@ class SeriesFiller:
     def __init__(self, encoded: Panel, columns: Columns, network: GAIN, scaling: Scaling) -> None:
         self.encoded, self.columns, self.network = encoded, columns, network
         self.tamed = encoded.map_values(columns.tame)
-        self.inputs: ScaledRows = ScaledRows.of(scaling, self.tamed, network.slots.owner.device)
+        # The values are scaled and compared already; ``scaling`` is for times and static features.
+        scaling = replace(scaling, variables=(), profile=None)
+        device = network.slots.owner.device
+        self.inputs = ScaledRows.of(scaling, self.tamed, device, unknown_categories="ignore")
 
     def batches(self, count: int, size: int, rng: np.random.Generator) -> list[Crops]:
         """Random crops, with about ``size`` steps in a batch."""
+        if self.inputs.kept_cells is None:
+            self.inputs = self.inputs.for_many_passes()
         whole = self.encoded.lengths
         chance = np.ceil(whole / _CROP)
         typical = np.average(np.minimum(whole, _CROP), weights=chance)
@@ -69,7 +74,8 @@ class SeriesFiller:
 
     def tensors(self, crops: Crops) -> tuple[Tensor, ...]:
         data, static = self.inputs.data.cut(*crops), self.inputs.static[crops.rows]
-        batch = replace(self.inputs, data=data, static=static).batch(np.arange(len(data)))
+        inputs = replace(self.inputs, data=data, static=static, waits=None)
+        batch = inputs.batch(np.arange(len(data)))
         return batch.x, batch.times, batch.lengths, batch.static
 
     def _pieces(self, steps: np.ndarray) -> Iterator[tuple[Crops, _Found]]:

@@ -13,6 +13,7 @@ from pytsm.estimators.gain.columns import Columns
 from pytsm.estimators.gain.held_out import CellList
 from pytsm.nn.gain import GAIN
 from pytsm.nn.gain_generators import Guess
+from pytsm.training.transfer import DeviceTable
 
 _CHUNK_SLOTS = 1 << 16
 _ROUNDS = 8  # in which a row's gaps are drawn, each given the earlier ones
@@ -47,17 +48,16 @@ class TableFiller:
         return self.network.slots.owner.device
 
     @cached_property
-    def _on_device(self) -> Tensor:
-        return torch.from_numpy(self.x).to(self._device)
+    def _table(self) -> DeviceTable:
+        return DeviceTable(self.x, self._device)
 
-    def batches(self, count: int, size: int, rng: np.random.Generator) -> list[Tensor]:
-        """Each batch's row numbers. They go to the device together, so no step waits for a copy."""
+    def batches(self, count: int, size: int, rng: np.random.Generator) -> list[np.ndarray]:
+        """Each batch's row numbers."""
         size = min(size, len(self.x))
-        rows = [rng.choice(len(self.x), size, replace=False, shuffle=False) for _ in range(count)]
-        return list(torch.from_numpy(np.stack(rows)).to(self._on_device.device))
+        return [rng.choice(len(self.x), size, replace=False, shuffle=False) for _ in range(count)]
 
-    def tensors(self, rows: Tensor) -> tuple[Tensor, ...]:
-        return (self._on_device.index_select(0, rows),)
+    def tensors(self, rows: np.ndarray) -> tuple[Tensor, ...]:
+        return (self._table.take(rows),)
 
     @torch.no_grad()
     def predict(self, rows: np.ndarray, rng: np.random.Generator | None = None) -> Prediction:

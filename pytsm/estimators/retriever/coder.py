@@ -106,7 +106,7 @@ class Coder(Estimator):
         detail = (0.5 if labels is None else 0.25) if self.detail is None else self.detail
         self.detail_bits_: int = int(detail * self.bits)
 
-        inputs, network = self._inputs(data), self._start()
+        inputs, network = self._inputs(data).for_many_passes(), self._start()
         sample = rng.permutation(len(inputs))[:_SAMPLE_ROWS]
         affordable = max(_SAMPLE_FEATURES // network.sketch.width, self.bits)
         network.fit_sketch(inputs.map(network.sketch, sample[:affordable]))

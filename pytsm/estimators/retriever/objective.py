@@ -14,6 +14,7 @@ from pytsm.features.batch import Batch
 from pytsm.nn.ranking import pairwise_loss, root_rank_loss, triplet_loss
 from pytsm.training.batching import shuffled_batches
 from pytsm.training.inputs import ScaledRows
+from pytsm.training.transfer import send
 
 _EPOCH_BATCHES = 16, 64  # the fewest and the most, whatever the size of the data
 # The distance between opposite codes, as the loss sees it. Kept short, the loss goes on pulling
@@ -118,7 +119,7 @@ class Objective:
         codes = self.network.relaxed([self._noisy(self.inputs.batch(rows[part])) for part in parts])
         # For saturated codes this is the L1 distance, and it takes one product.
         distances = _SPAN / 2 * (1 - codes @ codes.T / codes.shape[1])
-        similar = torch.from_numpy(similar_pairs(labels, labels)).to(codes.device)
+        (similar,) = send(codes.device, similar_pairs(labels, labels))
         if self.loss == "root_rank":
             return root_rank_loss(distances, similar, self.power)
         plain = triplet_loss if self.loss == "triplet" else pairwise_loss
@@ -130,7 +131,7 @@ class Objective:
             return batch
         x = batch.x
         if self.jitter:
-            offset, gain = self.jitter * torch.randn(2, len(x), 1, x.shape[2]).to(x)
+            offset, gain = self.jitter * x.new_empty(2, len(x), 1, x.shape[2]).normal_()
             x = torch.addcmul(offset, x, (_GAIN * gain).exp())
         if self.step_dropout:
             x = x.masked_fill(torch.rand_like(x[..., :1]) < self.step_dropout, torch.nan)

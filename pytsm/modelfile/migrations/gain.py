@@ -14,4 +14,12 @@ def _one_kind_of_error(calibration: Fields) -> None:
     calibration["absent_errors"] = calibration["errors"]
 
 
-MIGRATIONS: Migrations = {(2, "Calibration"): _one_kind_of_error, (2, "Columns"): _straight_columns}
+def _no_ranges(model: Fields) -> None:
+    model["fitted"]["ranges_"] = None
+
+
+MIGRATIONS: Migrations = {
+    (2, "Calibration"): _one_kind_of_error,
+    (2, "Columns"): _straight_columns,
+    (2, "GAINImputer"): _no_ranges,
+}
