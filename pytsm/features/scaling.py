@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from pytsm.data import Panel, Visits, as_panel, names
+from pytsm.data import Panel, as_panel, names
 from pytsm.data.aliases import SeriesData
 from pytsm.data.sequences import Sequences
 from pytsm.features.profile import Profile
@@ -133,10 +133,12 @@ class Scaling:
 
         This is where new data is compared with the training data; see ``Estimator``'s options.
         """
-        if isinstance(X, Panel):
-            _check_variables(X.variables, self.variables)
-        # A model without variables reads codes, which its vocabulary has matched already.
-        data = X if isinstance(X, Visits) and not self.variables else as_panel(X, self.variables)
+        if isinstance(X, Sequences) and not self.variables:
+            data = X  # the model matches its own columns or codes
+        else:
+            if isinstance(X, Panel):
+                _check_variables(X.variables, self.variables)
+            data = as_panel(X, self.variables)
         if data.has_datetimes != self.has_datetimes and data.lengths.any():
             fitted = "datetimes" if self.has_datetimes else "numbers"
             given = "datetimes" if data.has_datetimes else "numbers"
