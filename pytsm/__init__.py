@@ -27,6 +27,7 @@ _NAMES = {
     "GAINImputer": "estimators.gain",
     "Retriever": "estimators.retriever",
     "find": "search",
+    "evaluate": "estimators.evaluation",
     "load": "modelfile",
 }
 _MODULES = {

@@ -88,7 +88,7 @@ class Labelled(Estimator):
         eval_set: EvalSet | None = None,
     ) -> None:
         data = self._rows(X, getattr(getattr(self, "scaling_", None), "variables", None))
-        labels = _labels(X, y)
+        labels = known_labels(X, y)
         if not hasattr(self, "task_"):  # a warm start keeps its task
             self.task_: Task = self.make_task(labels)
         if not self.allow_label_input:
@@ -98,7 +98,9 @@ class Labelled(Estimator):
         if eval_set is not None:
             held_X, held_y, held_weight = _unpacked(eval_set)
             held_data = self._rows(held_X, data.column_names)
-            held = self._examples(held_X, held_data, _labels(held_X, held_y), held_weight, None)
+            held = self._examples(
+                held_X, held_data, known_labels(held_X, held_y), held_weight, None
+            )
         self._learn(examples, held, rng)
 
     def _rows(self, X: SeriesData, variables: Sequence[str] | None = None) -> Sequences:
@@ -119,19 +121,13 @@ class Labelled(Estimator):
     ) -> Examples:
         targets = self.task_.targets(self.task_.in_order(labels))
         weights = self._class_weights(targets)
-        if sample_weight is not None:
-            given = _one_column(X, sample_weight, "sample_weight")
-            if given.dtype.kind not in "biuf" or not np.all(np.isfinite(given) & (given >= 0)):
-                raise ValueError("sample_weight must hold finite numbers from 0")
-            weights = given.astype(float) * (1 if weights is None else weights)
+        if (given := row_weights(X, sample_weight)) is not None:
+            weights = given * (1 if weights is None else weights)
         if weights is not None:
             if not weights.any():
                 raise ValueError("the weights of all rows are 0; some must be above it")
             weights = weights / weights.mean()
-        together = data.groups
-        if groups is not None:
-            together = _joined(data.groups, pd.factorize(_one_column(X, groups, "groups"))[0])
-        return Examples(data, targets, weights, together)
+        return Examples(data, targets, weights, row_groups(X, data.groups, groups))
 
     def _class_weights(self, targets: np.ndarray) -> np.ndarray | None:
         return None
@@ -148,13 +144,13 @@ class Labelled(Estimator):
     def targets_for(self, X: SeriesData, y: PerRow) -> np.ndarray:
         """``y`` as ``predict`` would give it: rows matched by id, and columns by name."""
         self.check_fitted()
-        return self.task_.truth(self.task_.in_order(_labels(X, y)))
+        return self.task_.truth(self.task_.in_order(known_labels(X, y)))
 
     def _score_weights(self, X: SeriesData, sample_weight: PerRow) -> np.ndarray | None:
         return None if sample_weight is None else _one_column(X, sample_weight, "sample_weight")
 
 
-def _labels(X: SeriesData, y: PerRow) -> pd.DataFrame:
+def known_labels(X: SeriesData, y: PerRow) -> pd.DataFrame:
     """``y`` with a line for each row. Only one label among several may be unknown."""
     if y is None:
         raise ValueError("y is required: give a label for each series")
@@ -180,10 +176,23 @@ def _unpacked(eval_set: Any) -> tuple[SeriesData, PerRow, PerRow | None]:
     return eval_set[0], eval_set[1], eval_set[2] if len(eval_set) == 3 else None
 
 
-def _joined(series: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """The smallest groups that split neither a series nor one of ``groups``."""
+def row_weights(X: Any, sample_weight: Any) -> np.ndarray | None:
+    """The caller's ``sample_weight`` as float64 [N]."""
+    if sample_weight is None:
+        return None
+    given = _one_column(X, sample_weight, "sample_weight")
+    if given.dtype.kind not in "biuf" or not np.all(np.isfinite(given) & (given >= 0)):
+        raise ValueError("sample_weight must hold finite numbers from 0")
+    return given.astype(float)
+
+
+def row_groups(X: Any, series: np.ndarray, groups: Any) -> np.ndarray:
+    """The smallest groups that split neither a series nor one of the caller's ``groups``."""
+    if groups is None:
+        return series
     from scipy.sparse import coo_array, csgraph
 
+    groups = pd.factorize(_one_column(X, groups, "groups"))[0]
     first_group = series.max(initial=0) + 1
     size = first_group + groups.max(initial=0) + 1
     links = coo_array((np.ones(len(series), bool), (series, first_group + groups)), (size, size))

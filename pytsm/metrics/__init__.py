@@ -1,4 +1,4 @@
-"""Scores that scikit-learn lacks."""
+"""Scores of predictions, clusters and search results."""
 
 from pytsm.metrics.classification import classification_scores
 from pytsm.metrics.clustering import outcome_scores, separation_scores

@@ -18,9 +18,18 @@ __all__ = ["decay"]
 def decay(
     model: "GRUDClassifier", variables: Sequence[str] | None = None, ax: Axes | None = None
 ) -> Figure:
-    """How fast each variable's last value fades to the training median while it is not measured.
+    """Draws how fast GRU-D lets each variable's last value fade while it is not measured.
 
-    ``variables`` are drawn in colour (by default the six that fade fastest), the rest in grey.
+    Args:
+        model: A fitted model with a GRU-D encoder.
+        variables: Those to draw in colour; by default the six that fade fastest.
+        ax: Where to draw; by default in a new figure.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> pytsm.plot.decay(model).savefig("decay.png")
     """
     curves = model.decay_curves().dropna(axis=1)
     if variables is None:

@@ -3,6 +3,8 @@
 import io
 from typing import Any, cast
 
+import matplotlib.dates
+import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -49,6 +51,21 @@ def time_unit(seconds: float) -> tuple[str, int]:
     """The name and the seconds of the largest unit that fits three times into an axis this long."""
     units = ("days", 86_400), ("hours", 3600), ("minutes", 60)
     return next((unit for unit in units if seconds >= 3 * unit[1]), ("seconds", 1))
+
+
+def time_axis(ax: Axes, times: pd.Series) -> pd.Series:
+    """Labels the horizontal axis for these times, and returns them in the form to draw."""
+    ax.set_xlabel("Time")
+    if times.dtype.kind == "M":
+        locator = matplotlib.dates.AutoDateLocator(tz=times.dt.tz)
+        ax.xaxis.set_major_locator(locator)
+        ax.xaxis.set_major_formatter(matplotlib.dates.ConciseDateFormatter(locator, times.dt.tz))
+    if times.dtype.kind != "m":
+        return times
+    seconds = times.dt.total_seconds()
+    unit, length = time_unit(seconds.abs().max())
+    ax.set_xlabel(f"Time ({unit})")
+    return seconds / length
 
 
 def text(label: object) -> str:

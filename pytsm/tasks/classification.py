@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from pytsm.data import names
 from pytsm.data.labels import label_values
+from pytsm.metrics.classification import default_positive
 from pytsm.modelfile import storable
 from pytsm.tasks.base import (
     Task,
@@ -38,8 +39,7 @@ def classification(labels: pd.DataFrame) -> "Classes | Labels":
         raise ValueError(
             f"y needs at least two classes, and has {names.preview(classes) or 'none'}"
         )
-    first_is_event = classes.dtype.kind == "U" and len(classes) == 2 and counts[0] < counts[1]
-    return Classes(column_names(labels), classes, 0 if first_is_event else 1)
+    return Classes(column_names(labels), classes, default_positive(classes, counts))
 
 
 @storable("Classes")
@@ -48,7 +48,8 @@ class Classes(Task):
     """Each row is of one class. The outputs are the logits of the classes."""
 
     classes: np.ndarray
-    positive: int  # of two classes, the place of the event: the second, or the rarer text
+    # Of two classes, the place of the event: the second, or the rarer text. Old files lack it.
+    positive: int | None
 
     @property
     def outputs(self) -> int:
@@ -90,7 +91,8 @@ class Classes(Task):
         """A class's logit less the mean of the others'. By default the event, or the likeliest."""
         places = outputs.argmax(1)
         if target is not None or self.outputs == 2:
-            places[:] = self.positive if target is None else place_of(target, self.classes)
+            event = 1 if self.positive is None else self.positive
+            places[:] = event if target is None else place_of(target, self.classes)
         chosen = functional.one_hot(places, self.outputs).to(outputs)
         return chosen - (1 - chosen) / (self.outputs - 1), self.classes[places.cpu().numpy()]
 

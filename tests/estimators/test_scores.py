@@ -12,7 +12,7 @@ RNG = np.random.default_rng(0)
 def test_scores_equal_scikit_learns(classes):
     y, chances = RNG.choice(classes, 60), RNG.dirichlet(np.ones(len(classes)), 60)
     guess, binary = np.array(classes)[chances.argmax(1)], len(classes) == 2
-    average = {"pos_label": "b"} if binary else {"average": "macro"}
+    average = {"pos_label": min(classes, key=list(y).count)} if binary else {"average": "macro"}
     expected = {
         "auroc": metrics.roc_auc_score(y, chances[:, 1] if binary else chances, multi_class="ovr"),
         "f1": metrics.f1_score(y, guess, **average),

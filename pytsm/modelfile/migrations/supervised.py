@@ -11,7 +11,7 @@ def classifier_to_2(model: Fields) -> None:
     if fitted.pop("multilabel_"):
         fitted["task_"] = Record("Labels", {"names": fitted.pop("label_names_")})
     else:
-        fitted["task_"] = Record("Classes", {"names": ("0",), "classes": classes, "positive": 1})
+        fitted["task_"] = Record("Classes", {"names": ("0",), "classes": classes, "positive": None})
     add_options(model, class_weight=None, allow_label_input=False)
 
 
