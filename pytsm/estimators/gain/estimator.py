@@ -254,15 +254,14 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         To fill a variable that X has, however empty it is, is what the caller asks for. So only
         a variable that X lacks altogether can be refused as absent.
         """
+        fitted = self.get_feature_names_out()  # an array's variables are matched by position
+        panel = replace(panel, variables=(*fitted, *panel.variables[len(fitted) :]))
+        # A file of format 1 remembers no variables here.
+        scaling = replace(scaling, variables=scaling.variables or panel.variables)
         leeway = self._leeway()
-        if scaling.variables:  # a file of format 1 has none
-            fitted = self.get_feature_names_out()
-            panel = replace(panel, variables=(*fitted, *panel.variables[len(fitted) :]))
-            panel = panel.select(scaling.variables)
-            present = np.array(scaling.variables)[names.positions(scaling.variables, given) >= 0]
-            allowed = names.distinct(leeway["allow_absent"], "allow_absent")
-            leeway["allow_absent"] = list({*allowed, *present.tolist()})
-        scaling.match(panel, **leeway)
+        present = np.array(scaling.variables)[names.positions(scaling.variables, given) >= 0]
+        allowed = {*names.distinct(leeway["allow_absent"], "allow_absent"), *present.tolist()}
+        scaling.match(panel.select(scaling.variables), **leeway | {"allow_absent": list(allowed)})
 
     def _compare_table(self, view: TableView, numbers: np.ndarray) -> None:
         """Warns of the numeric columns, given as ``numbers``, that seem to be in another unit."""

@@ -54,9 +54,10 @@ class SeriesFiller:
         self.encoded, self.columns, self.network = encoded, columns, network
         self.tamed = encoded.map_values(columns.tame)
         # The values are scaled and compared already; ``scaling`` is for times and static features.
-        scaling = replace(scaling, variables=(), profile=None)
-        device = network.slots.owner.device
-        self.inputs = ScaledRows.of(scaling, self.tamed, device, unknown_categories="ignore")
+        scaling = replace(scaling, variables=encoded.variables, profile=None)
+        matched = scaling.match(self.tamed, unknown_categories="ignore")
+        static, device = scaling.scaled_static(matched), network.slots.owner.device
+        self.inputs = ScaledRows(matched, static, scaling.time_scale, device)
 
     def batches(self, count: int, size: int, rng: np.random.Generator) -> list[Crops]:
         """Random crops, with about ``size`` steps in a batch."""
@@ -74,7 +75,7 @@ class SeriesFiller:
 
     def tensors(self, crops: Crops) -> tuple[Tensor, ...]:
         data, static = self.inputs.data.cut(*crops), self.inputs.static[crops.rows]
-        inputs = replace(self.inputs, data=data, static=static, waits=None)
+        inputs = replace(self.inputs, data=data, static=static)
         batch = inputs.batch(np.arange(len(data)))
         return batch.x, batch.times, batch.lengths, batch.static
 
