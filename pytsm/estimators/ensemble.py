@@ -11,11 +11,10 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from pytsm.data import Visits, names
+from pytsm.data import Visits
 from pytsm.data.aliases import SeriesData
 from pytsm.data.sequences import Sequences
 from pytsm.encoders import Encoder, OwnEncoder, SummaryLayer
-from pytsm.estimators.base import Estimator
 from pytsm.estimators.blend import Blend
 from pytsm.estimators.explanation import Explainer
 from pytsm.estimators.labelled import Examples, Labelled
@@ -32,9 +31,6 @@ from pytsm.training.pasts import Pasts
 from pytsm.training.side_by_side import side_by_side
 from pytsm.training.supervision import Supervision
 
-# Beside every estimator's options, these may change between a fit and its warm start.
-_FREE_OPTIONS = {"warm_start", "class_weight", "allow_label_input", "dropout", "head_dropout"}
-
 
 class Ensemble(Labelled):
     """A subclass defines ``make_task`` and ``_encoder``, and overrides the small hooks it needs.
@@ -44,7 +40,6 @@ class Ensemble(Labelled):
 
     n_members: Count = 4
     head_dropout: Fraction = 0.0
-    warm_start: bool = False
 
     _AVERAGING: ClassVar[float] = 0.2  # see ``train``
 
@@ -150,16 +145,7 @@ class Ensemble(Labelled):
 
     def _continue(self, examples: Examples) -> ScaledRows:
         """For a warm start: new networks with the present weights, on the present preprocessing."""
-        free = _FREE_OPTIONS | set(Estimator().get_params())
-        changed = [
-            name
-            for name, value in self.get_params(deep=False).items()
-            if name not in free and not _same(value, self.options_[name])
-        ]
-        if changed:
-            raise ValueError(f"a warm start cannot change {names.preview(changed)}; fit afresh")
-        weights = self.network_.state_dict()
-        self._start().load_state_dict(weights)
+        self._resume("dropout", "head_dropout")
         return self._inputs(examples.data)
 
     def _supervision(self, inputs: ScaledRows, examples: Examples) -> Supervision:
@@ -266,9 +252,3 @@ class Ensemble(Labelled):
         unscaled = inputs.data if self.vocabulary_ else unchecked.match(X, **self._leeway())
         parts = self.network_, self.scaling_, self.summaries_, self.blend_
         return Explainer(*parts, inputs, unscaled, factors, targets)
-
-
-def _same(value: Any, other: Any) -> bool:
-    if isinstance(value, nn.Module):  # its weights are the fitted model's anyway
-        return type(value) is type(other)
-    return np.array_equal(value, other)

@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from sklearn.utils import Tags
+from torch import nn
 
-from pytsm.data import as_panel, match_labels
+from pytsm.data import as_panel, match_labels, names
 from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.data.labels import label_table, refuse_unknown
 from pytsm.data.sequences import Sequences
@@ -35,6 +36,7 @@ class Labelled(Estimator):
     """A subclass defines ``make_task``, and ``_learn`` in place of ``_fit``."""
 
     allow_label_input: bool = False
+    warm_start: bool = False
 
     def make_task(self, labels: pd.DataFrame) -> Task:
         """The task for ``labels``, which is ``y`` as a table with a line for each training row."""
@@ -129,6 +131,22 @@ class Labelled(Estimator):
             weights = weights / weights.mean()
         return Examples(data, targets, weights, row_groups(X, data.groups, groups))
 
+    def _resume(self, *free_options: str) -> None:
+        """For a warm start: a new ``network_`` with the present weights.
+
+        Only ``free_options``, and those that do not shape a model, may have changed since the fit.
+        """
+        free = {*free_options, "class_weight", *Labelled().get_params()}
+        changed = [
+            name
+            for name, value in self.get_params(deep=False).items()
+            if name not in free and not _same(value, self.options_[name])
+        ]
+        if changed:
+            raise ValueError(f"a warm start cannot change {names.preview(changed)}; fit afresh")
+        weights = self.network_.state_dict()
+        self._start().load_state_dict(weights)
+
     def _class_weights(self, targets: np.ndarray) -> np.ndarray | None:
         return None
 
@@ -197,3 +215,9 @@ def row_groups(X: Any, series: np.ndarray, groups: Any) -> np.ndarray:
     size = first_group + groups.max(initial=0) + 1
     links = coo_array((np.ones(len(series), bool), (series, first_group + groups)), (size, size))
     return csgraph.connected_components(links, directed=False)[1][series]
+
+
+def _same(value: object, other: object) -> bool:
+    if isinstance(value, nn.Module):  # its weights are the fitted model's anyway
+        return type(value) is type(other)
+    return np.array_equal(np.asarray(value), np.asarray(other))

@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import Annotated, Any, Literal
 
 import numpy as np
+from torch import nn
 
 from pytsm.data import clock
 
@@ -36,6 +37,7 @@ Positive = Annotated[float, Rule("a number above 0", lambda v: number(v) and v >
 NonNegative = Annotated[float, Rule("a number from 0", lambda v: number(v) and v >= 0)]
 Fraction = Annotated[float, Rule("at least 0 and below 1", lambda v: number(v) and 0 <= v < 1)]
 Duration = Annotated[str, Rule("a duration such as '4h'", lambda v: isinstance(v, clock.Duration))]
+Module = Annotated[nn.Module, Rule("your own torch module", lambda v: isinstance(v, nn.Module))]
 Names = Annotated[
     Sequence[str],
     Rule(

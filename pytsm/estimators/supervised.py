@@ -21,12 +21,19 @@ from pytsm.encoders.base import width_of
 from pytsm.estimators.classifying import Classifying
 from pytsm.estimators.ensemble import Ensemble
 from pytsm.estimators.labelled import Examples
-from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, Whole, number
+from pytsm.estimators.options import (
+    Count,
+    Fraction,
+    Module,
+    NonNegative,
+    Positive,
+    Rule,
+    Whole,
+    number,
+)
 from pytsm.modelfile import storable
 from pytsm.tasks import Regression, Task
 from pytsm.training.inputs import ScaledRows
-
-Module = Annotated[nn.Module, Rule("your own torch module", lambda v: isinstance(v, nn.Module))]
 
 
 def _are_quantiles(value: Any) -> bool:

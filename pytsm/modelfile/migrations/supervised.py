@@ -12,12 +12,11 @@ def classifier_to_2(model: Fields) -> None:
         fitted["task_"] = Record("Labels", {"names": fitted.pop("label_names_")})
     else:
         fitted["task_"] = Record("Classes", {"names": ("0",), "classes": classes, "positive": None})
-    add_options(model, class_weight=None, allow_label_input=False)
+    add_options(model, class_weight=None, allow_label_input=False, warm_start=False)
 
 
 def _ensemble_to_2(model: Fields) -> None:
     classifier_to_2(model)
-    add_options(model, warm_start=False)
     model["fitted"].update(summaries_=None, blend_=None, stepwise_=False)
     model["fitted"].setdefault("vocabulary_", None)
 
