@@ -26,6 +26,8 @@ _COMMANDS: list[Callable[..., None]] = [
     explaining.explain,
     searching.index,
     searching.search,
+    searching.remove,
+    searching.verify,
     bench.bench,
     info.info,
 ]

@@ -18,7 +18,7 @@ def as_time(value: Time, dtype: npt.DTypeLike, timezone: str | None, name: str) 
     Text is read as a number, an ISO date or a duration, whichever the times are. A date without a
     zone is taken to be in ``timezone``. ``name`` is the option that errors speak of.
     """
-    if np.ndim(value):
+    if pd.api.types.is_list_like(value):
         raise ValueError(f"{name} must be one time, not several")
     stored = np.empty(0, dtype)
     if isinstance(value, str) and stored.dtype.kind in "if":

@@ -110,7 +110,7 @@ class Panel(Sequences):
             lengths,
             variables=_column_names(variables, width, "variables", "x"),
             timezone=zone,
-            numbering=new_numbering(ids, count),
+            numbering=new_numbering(ids, count, from_arrays=True),
         )
         if static is None:
             return panel

@@ -52,8 +52,7 @@ class Sequences:
 
     static_names: tuple[str, ...] = ()
     timezone: str | None = None
-    # Where no ids were given and series are just numbered: a tag of that numbering, and its size.
-    numbering: tuple[str, int] | None = None
+    numbering: "DefaultIds | None" = None  # where no ids were given
     whole: bool = True  # false once the rows were cut from their series
     bin_ticks: float = 0  # after ``bin``: how long after its time a step is complete
     filled_from_future: bool = False  # an imputer made some values from later steps
@@ -428,8 +427,16 @@ class Sequences:
         return steps, places > last, times, lengths
 
 
-def new_numbering(ids: object, count: int) -> tuple[str, int] | None:
-    return (uuid.uuid4().hex, count) if ids is None else None
+class DefaultIds(NamedTuple):
+    """Says that series came without ids, and were numbered from 0."""
+
+    tag: str  # shared by all views of the same input
+    series: int
+    from_arrays: bool  # as against a table
+
+
+def new_numbering(ids: object, count: int, from_arrays: bool = False) -> DefaultIds | None:
+    return DefaultIds(uuid.uuid4().hex, count, from_arrays) if ids is None else None
 
 
 def window_shape(size: Any, stride: Any, times: np.ndarray) -> tuple[int, int, bool]:

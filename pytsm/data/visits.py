@@ -77,7 +77,8 @@ class Visits(Sequences):
         offsets = offsets_of(np.array([len(visit) for visit in sets], np.int64))
         ones = np.ones(len(columns), np.float32)
         cells = SparseCells(offsets, columns.astype(np.int32), ones, len(codes))
-        numbering, ids = new_numbering(ids, len(lengths)), arrays.as_ids(ids, len(lengths))
+        numbering = new_numbering(ids, len(lengths), from_arrays=True)
+        ids = arrays.as_ids(ids, len(lengths))
         return cls.of_series(
             times, cells, ids, lengths, codes=tuple(codes), timezone=zone, numbering=numbering
         )

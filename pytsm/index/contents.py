@@ -1,7 +1,7 @@
 """An index's rows at one moment. A change makes new contents, so a search never needs a lock."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -128,6 +128,12 @@ class Contents:
     def without(self, ids: np.ndarray) -> Self:
         segments = (segment.without(own) for segment, own in self.shares(ids))
         return self._with([segment for segment in segments if segment.removed < len(segment)])
+
+    def updated(self, batches: Iterable[Batch], removed: np.ndarray) -> Self:
+        contents = self.without(removed) if len(removed) else self
+        for batch in batches:
+            contents = contents.adding(batch)
+        return contents
 
     def optimized(self) -> Self:
         """As few segments as tables can address, without removed rows and with tables."""

@@ -115,10 +115,7 @@ class HammingIndex(Searchable):
         """
         ids = as_integers("remove", remove)
         with self._changing:
-            contents = self._contents.without(ids) if len(ids) else self._contents
-            for batch in batches:
-                contents = contents.adding(batch)
-            self._contents = contents
+            self._contents = self._contents.updated(batches, ids)
 
     def optimize(self) -> Self:
         """Drops removed rows, and builds tables that spare most CPU searches the scan.

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from pytsm.index import search, shard, storage
 from pytsm.index.contents import Contents
 from pytsm.index.forking import new_lock
-from pytsm.index.records import MAX_ID, as_integers
+from pytsm.index.records import MAX_ID, Batch, as_integers
 from pytsm.index.searchable import Searchable, empty_contents
 from pytsm.index.segment import File, Segment
 from pytsm.ops.hamming import whole_number
@@ -180,6 +180,13 @@ class ShardedIndex(Searchable):
             count = len(self)
             self._commit(writer, self._contents.without(as_integers("ids", ids)), set(), self.notes)
             return count - len(self)
+
+    def update(self, batches: Iterable[Batch], remove: ArrayLike = ()) -> None:
+        """Does :meth:`HammingIndex.update` with rows that are at hand, and saves."""
+        ids = as_integers("remove", remove)
+        with self._writing() as writer:
+            contents = self._contents.updated(batches, ids).compacted(all_unsaved=True)
+            self._commit(writer, contents, set(), self.notes)
 
     def optimize(self) -> Self:
         """Does :meth:`HammingIndex.optimize` for each shard, on its worker."""

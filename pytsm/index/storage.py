@@ -1,6 +1,6 @@
 """The saved form: files that never change, under a manifest that is replaced in one step.
 
-docs/index-format.md describes the format.
+docs/formats.md describes the format.
 """
 
 import contextlib
@@ -67,10 +67,15 @@ def holds_index(folder: Path) -> bool:
     return (folder / MANIFEST).exists()
 
 
-def other_files(folder: Path) -> list[str]:
-    """The names in a folder that are neither hidden nor an index's, finished or not."""
-    names = {path.name for path in folder.iterdir()} - {MANIFEST, _LOCK, "lost+found"}
-    return sorted(name for name in names if name[0] != "." and not _ARRAY_FILE.fullmatch(name))
+def check_vacant(folder: Path) -> None:
+    """Refuses a folder that holds anything but hidden files, or what a killed first save left."""
+    names = {path.name for path in folder.iterdir()} if folder.exists() else set()
+    names -= {MANIFEST, _LOCK, "lost+found"}
+    if others := sorted(n for n in names if n[0] != "." and not _ARRAY_FILE.fullmatch(n)):
+        raise ValueError(
+            f"{folder} holds no saved index, but other files such as {others[0]}; "
+            "give a new or empty folder"
+        )
 
 
 def _damaged(folder: Path, problem: str) -> ValueError:

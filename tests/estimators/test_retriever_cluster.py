@@ -33,8 +33,7 @@ def local():
 
 @pytest.fixture
 def sharded(local, client, tmp_path):
-    local.save_history(tmp_path / "history")
-    return copy.copy(local).open_history(tmp_path / "history", cluster=client)
+    return copy.copy(local).open_history(tmp_path / "history", cluster=client, create=True)
 
 
 def test_partitions_give_the_results_of_one_history(local, sharded, tmp_path):
@@ -67,3 +66,26 @@ def test_a_failed_partition_adds_nothing(local, sharded):
     assert len(sharded.index) == 0
     with pytest.raises(ValueError, match="not on a cluster"):
         local.add_partitions([PANEL])
+
+
+def test_upkeep_on_a_cluster(local, sharded, tmp_path):
+    paths = [[tmp_path / f"{row}-{day}.parquet" for day in range(2)] for row in range(2)]
+    for row, files in enumerate(paths):
+        table = PANEL[row].to_frame()
+        table[:30].to_parquet(files[0])
+        table[30:].to_parquet(files[1])
+    read = partial(pytsm.stream_panels, size=10, stride=5)
+    with pytest.raises(ValueError, match="series a is in several partitions"):
+        sharded.add_partitions(paths[0], read)
+    assert sharded.add_partitions([paths[0][0], paths[1][0]], read).last_add == (10, 0, 0, 0)
+    assert sharded.add_partitions(paths, read).last_add == (12, 10, 0, 0)
+    assert sharded.add_partitions([PANEL[2:4].last(20), PANEL[3].last(20)]).last_add == (2, 1, 0, 0)
+
+    corrected = pytsm.Panel.from_array(VALUES + 1, ids=list("abcdef"))[2:4]
+    with pytest.raises(ValueError, match="replace=True"):
+        sharded.add_partitions([corrected])
+    assert sharded.add_partitions([corrected], replace=True).last_add == (2, 0, 0, 2)
+    assert sharded.remove("a") == 11
+    for model in sharded, local.open_history(tmp_path / "history"):
+        assert len(model.index) == 13
+        assert set(model.search(PANEL, 20, among=["b", "c"], since=40)["id"]) == {"b"}

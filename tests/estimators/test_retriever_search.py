@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from pandas.testing import assert_frame_equal
 
 import pytsm
-from pytsm.estimators.retriever import archive
+from pytsm.estimators.retriever import lookup
 
 VALUES = np.random.default_rng(0).normal(size=(4, 60, 2)).cumsum(1)
 HOURS = pd.date_range("2024-03-30", periods=60, freq="h", tz="Europe/Berlin", unit="ns")
@@ -65,8 +65,8 @@ def by_hand(model, history, queries, k, collapse, exclude_own_series, past_only)
 
 @given(st.integers(1, 30), st.booleans(), st.booleans(), st.booleans(), st.integers(1, 12))
 def test_search_equals_a_search_by_hand(model, monkeypatch, k, collapse, exclude, past, stride):
-    monkeypatch.setattr(archive, "_CANDIDATE_BYTES", 3000)
-    history = series(np.linspace(-7.5, 9, 60)).windows(10, stride)
+    monkeypatch.setattr(lookup, "_CANDIDATE_BYTES", 3000)
+    history = series(np.linspace(-27.5, 30, 60)).windows(10, stride)
     queries = history[:: len(history) // 7]
     options = {"collapse": collapse, "exclude_own_series": exclude, "past_only": past}
     hits = model.clear().add(history[:9]).add(history[9:]).search(queries, k, **options)
@@ -94,7 +94,8 @@ def test_hits_keep_the_kind_of_time_and_id_through_saving(models, times, tmp_pat
     model = copy.copy(models[panel.has_datetimes]).clear().add(panel)
     model.save(tmp_path / "model")
     hits = pytsm.load(tmp_path / "model").search(panel, 1)
-    assert_frame_equal(hits[["id", "start", "end"]], panel.spans())
+    assert hits["query"].tolist() == [0, 1, 3]  # the row without steps gets no hits
+    assert_frame_equal(hits[["id", "start", "end"]], panel[[0, 1, 3]].spans())
     assert model.search(panel, 4, past_only=True).empty
 
 
@@ -147,6 +148,27 @@ def test_rerank_orders_the_candidates_by_their_embeddings(model):
     assert (hits["end"] < queries.starts[hits["query"]]).all()
 
 
+@pytest.mark.parametrize("metric", ["euclidean", "shape"])
+@pytest.mark.parametrize(
+    "filters",
+    [
+        {},
+        {"past_only": True, "radius": 3},
+        {"among": [12, "a"], "since": HOURS[9], "until": HOURS[40]},
+    ],
+    ids=["none", "past", "range"],
+)
+def test_refining_a_whole_history_equals_find(dated, metric, filters):
+    history, values = series(HOURS), VALUES + 0.1
+    values[1] = np.nan
+    queries = pytsm.Panel.from_array(values, HOURS).last(10)
+    hits = dated.add(history.windows(10, 1)).search(
+        queries, 4, refine=history, metric=metric, **filters
+    )
+    assert set(hits["query"]) <= {0, 2, 3} and len(hits)
+    assert_frame_equal(hits, pytsm.find(queries, history, 4, metric, **filters))
+
+
 def test_a_stream_from_parquet_equals_the_whole(model, tmp_path, capsys):
     windows, path = series().windows(10, 3), tmp_path / "history.parquet"
     series().to_frame().to_parquet(path)
@@ -193,7 +215,17 @@ def test_no_queries_give_an_empty_table(model):
     assert model.add(series()).search(series()[:0], 10**12).shape == (0, 6)
 
 
-@pytest.mark.parametrize("options", [{"k": 0}, {"k": 1.5}, {"rerank": 3}, {"rerank": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"k": 0},
+        {"k": 1.5},
+        {"rerank": 3},
+        {"rerank": True},
+        {"shortlist": 9},
+        {"rerank": 20, "refine": VALUES},
+    ],
+)
 def test_a_bad_search_is_refused(model, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         model.add(series()).search(series(), **options)
