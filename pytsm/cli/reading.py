@@ -81,10 +81,11 @@ class Reading:
         return {name: value for name in options if (value := getattr(self, name)) is not None}
 
     def header(self, source: Any, expected: Sequence[str | None] = ()) -> list[str]:
+        from pytsm.data.reading.options import Spelling
         from pytsm.data.reading.sources import open_tables
 
         wanted = [name for name in expected if name]
-        return open_tables(source, wanted, self.encoding or "utf-8")[0].named_columns()
+        return open_tables(source, wanted, Spelling(**self.spelling))[0].named_columns()
 
     def _others(self, header: list[str], taken: Sequence[str | None]) -> list[str]:
         """The columns that are not taken, ignored or labels."""

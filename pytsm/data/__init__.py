@@ -1,6 +1,7 @@
 """Panels of measurements, histories of coded visits, and the readers that make them."""
 
 from pytsm.data.labels import match_labels
+from pytsm.data.meds import read_meds, read_meds_labels, read_meds_splits, write_meds_predictions
 from pytsm.data.panel import PaddedRows, Panel, as_panel
 from pytsm.data.reading.frames import read_labels, read_table
 from pytsm.data.reading.readers import read_panel, read_visits
@@ -16,8 +17,12 @@ __all__ = [
     "as_panel",
     "match_labels",
     "read_labels",
+    "read_meds",
+    "read_meds_labels",
+    "read_meds_splits",
     "read_panel",
     "read_table",
     "read_visits",
     "stream_panels",
+    "write_meds_predictions",
 ]

@@ -57,9 +57,12 @@ class Chunk(NamedTuple):
 
 
 class Assembly:
-    """Collects rows of a long or a wide table. Repeated cells are averaged."""
+    """Collects rows of a long or a wide table. Repeated cells take their mean, last or sum."""
 
-    def __init__(self) -> None:
+    def __init__(self, repeats: str = "mean", notes_clashes: bool = False) -> None:
+        self._repeats, self._notes_clashes = repeats, notes_clashes
+        # The series, times, columns and row counts of the cells whose rows differed in value
+        self.clashes: list[tuple[np.ndarray, ...]] = []
         self._chunks: list[Chunk] = []
         self._observed = 0
         self._scattered, self._gather_at = 0, GATHER_STEPS
@@ -69,7 +72,7 @@ class Assembly:
     ) -> None:
         """One value a row. A NaN makes its step and nothing else."""
         times = clock.ticks(times)
-        order = _order(series, times)
+        order = _order(series, times, stable=self._repeats == "last")
         series, times, columns, values = series[order], times[order], columns[order], values[order]
         firsts = np.flatnonzero(run_starts(series, times))
         seen = values == values
@@ -108,7 +111,7 @@ class Assembly:
     def add_rows(self, series: np.ndarray, times: np.ndarray, table: np.ndarray) -> None:
         """All variables in each row of ``table``."""
         times = clock.ticks(times)
-        order = _order(series, times)
+        order = _order(series, times, stable=self._repeats == "last")
         series, times, table = series[order], times[order], table[order]
         seen = table == table
         if 2 * np.count_nonzero(seen) < seen.size:
@@ -137,10 +140,14 @@ class Assembly:
         series_count: int,
         columns: np.ndarray,
         time_type: np.dtype | None,
+        width: int | None = None,
         sparse: bool = False,
     ) -> tuple[np.ndarray, Cells, np.ndarray]:
-        """Times, cells and each series' length. ``columns`` gives each column's final place."""
-        blocks, width = self._blocks(), len(columns)
+        """Times, cells and each series' length. ``columns`` gives each column's final place.
+
+        A column whose place is -1 is left out. ``width`` is the number of places.
+        """
+        blocks, width = self._blocks(), len(columns) if width is None else width
         self._chunks = []
         lengths = np.zeros(series_count, np.int64)
         for block in blocks:
@@ -149,8 +156,73 @@ class Assembly:
         times = np.empty(lengths.sum(), time_type)
         placed = _place(blocks, clock.ticks(times))
         if sparse or prefers_sparse(len(times), width, self._observed):
-            return times, _fill_sparse(placed, columns, len(times), self._observed), lengths
-        return times, _fill_dense(placed, columns, len(times)), lengths
+            return times, self._fill_sparse(placed, columns, len(times), width), lengths
+        return times, self._fill_dense(placed, columns, len(times), width), lengths
+
+    def _fill_dense(
+        self, placed: Iterator["PlacedBlock"], renamed: np.ndarray, count: int, width: int
+    ) -> DenseCells:
+        table = np.empty((count, width), np.float32)
+        for block in placed:
+            target = table[block.steps]
+            if sum(map(len, block.places)) == len(target) and all(
+                piece.counts is None for piece in block.pieces
+            ):
+                for piece, rows in zip(block.pieces, block.places, strict=True):
+                    target[rows] = piece.values
+            else:
+                rows, columns, values = self._cells(block, renamed, width)
+                target.fill(np.nan)
+                target[rows, columns] = values
+        return DenseCells(table)
+
+    def _fill_sparse(
+        self, placed: Iterator["PlacedBlock"], renamed: np.ndarray, count: int, width: int
+    ) -> SparseCells:
+        offsets = np.zeros(count + 1, np.int64)
+        all_columns = np.empty(self._observed, np.int32)
+        all_values = np.empty(self._observed, np.float32)
+        for block in placed:
+            rows, columns, values = self._cells(block, renamed, width)
+            first = offsets[block.steps.start]
+            counts = np.bincount(rows, minlength=len(block.times))
+            offsets[block.steps.start + 1 : block.steps.stop + 1] = first + np.cumsum(counts)
+            cells = slice(first, first + len(rows))
+            all_columns[cells], all_values[cells] = columns, values
+        return SparseCells(offsets, all_columns[: offsets[-1]], all_values[: offsets[-1]], width)
+
+    def _cells(
+        self, block: "PlacedBlock", renamed: np.ndarray, width: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """A block's distinct cells in order: their steps, final columns and values."""
+        parts: list[tuple[Any, ...]] = []
+        for piece, rows in zip(block.pieces, block.places, strict=True):
+            if piece.counts is None:
+                within, columns, values = DenseCells(piece.values).observed(np.arange(len(rows)))
+                parts.append((rows[within], columns, values))
+            else:
+                parts.append((np.repeat(rows, piece.counts), piece.columns, piece.values))
+        rows, given, values = map(np.concatenate, zip(*parts, strict=True))
+        columns = renamed[given]
+        keys = rows * width + columns
+        wanted = columns >= 0
+        if wanted.all() and np.all(keys[1:] > keys[:-1]):
+            return rows, columns, values
+        order = np.argsort(keys, kind="stable")
+        order = order if wanted.all() else order[wanted[order]]
+        fresh = run_starts(keys[order])
+        if not fresh.all():
+            repeated = ~(fresh & np.append(fresh[1:], True))
+            cells, firsts = order[repeated], np.flatnonzero(fresh[repeated])
+            each = values[cells]
+            differ = np.minimum.reduceat(each, firsts) < np.maximum.reduceat(each, firsts)
+            if self._notes_clashes and differ.any():
+                at, counts = cells[firsts[differ]], np.diff(firsts, append=len(cells))[differ]
+                steps = rows[at]
+                self.clashes.append((block.series[steps], block.times[steps], given[at], counts))
+            merged = merge_repeats(rows[cells], columns[cells], each, width, self._repeats)
+            values[cells[firsts]], order = merged[2], order[fresh]
+        return rows[order], columns[order], values[order]
 
     def _blocks(self) -> list[list[Chunk]]:
         """The chunks' pieces, grouped so that a block holds all rows of a range of steps."""
@@ -171,59 +243,24 @@ class Assembly:
         return [block for block in blocks if block]
 
 
-Placed = Iterator[tuple[slice, list[Chunk], list[np.ndarray]]]
+class PlacedBlock(NamedTuple):
+    steps: slice  # of the result
+    series: np.ndarray  # of each step
+    times: np.ndarray
+    pieces: list[Chunk]
+    places: list[np.ndarray]  # of each piece's rows among the steps
 
 
-def _place(blocks: list[list[Chunk]], times: np.ndarray) -> Placed:
-    """Fills ``times``. Yields each block's steps, its pieces and their rows' places in it."""
+def _place(blocks: list[list[Chunk]], times: np.ndarray) -> Iterator[PlacedBlock]:
+    """Fills ``times``, a block at a time."""
     first = 0
     while blocks:
-        block = blocks.pop(0)  # frees a chunk once its last piece is placed
-        _, block_times, places = _steps(block)
+        pieces = blocks.pop(0)  # frees a chunk once its last piece is placed
+        series, block_times, places = _steps(pieces)
         steps = slice(first, first + len(block_times))
         times[steps], first = block_times, steps.stop
-        yield steps, block, np.split(places, np.cumsum([len(p.series) for p in block])[:-1])
-
-
-def _fill_dense(placed: Placed, renamed: np.ndarray, count: int) -> DenseCells:
-    table = np.empty((count, len(renamed)), np.float32)
-    for steps, block, places in placed:
-        target = table[steps]
-        if sum(map(len, places)) == len(target) and all(p.counts is None for p in block):
-            for piece, rows in zip(block, places, strict=True):
-                target[rows] = piece.values
-        else:
-            rows, columns, values = _cells(block, places, renamed)
-            target.fill(np.nan)
-            target[rows, columns] = values
-    return DenseCells(table)
-
-
-def _fill_sparse(placed: Placed, renamed: np.ndarray, count: int, most: int) -> SparseCells:
-    offsets = np.zeros(count + 1, np.int64)
-    all_columns, all_values = np.empty(most, np.int32), np.empty(most, np.float32)
-    for steps, block, places in placed:
-        rows, columns, values = _cells(block, places, renamed)
-        first = offsets[steps.start]
-        counts = np.bincount(rows, minlength=steps.stop - steps.start)
-        offsets[steps.start + 1 : steps.stop + 1] = first + np.cumsum(counts)
-        cells = slice(first, first + len(rows))
-        all_columns[cells], all_values[cells] = columns, values
-    return SparseCells(offsets, all_columns[: offsets[-1]], all_values[: offsets[-1]], len(renamed))
-
-
-def _cells(
-    block: list[Chunk], places: list[np.ndarray], renamed: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    parts: list[tuple[Any, ...]] = []
-    for piece, rows in zip(block, places, strict=True):
-        if piece.counts is None:
-            within, columns, values = DenseCells(piece.values).observed(np.arange(len(rows)))
-            parts.append((rows[within], columns, values))
-        else:
-            parts.append((np.repeat(rows, piece.counts), piece.columns, piece.values))
-    rows, columns, values = map(np.concatenate, zip(*parts, strict=True))
-    return merge_repeats(rows, renamed[columns], values, len(renamed))
+        cuts = np.cumsum([len(piece.series) for piece in pieces])[:-1]
+        yield PlacedBlock(steps, series, block_times, pieces, np.split(places, cuts))
 
 
 def _steps(block: list[Chunk]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -238,12 +275,12 @@ def _steps(block: list[Chunk]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return series[fresh], times[fresh], places
 
 
-def _order(series: np.ndarray, times: np.ndarray) -> np.ndarray | slice:
+def _order(series: np.ndarray, times: np.ndarray, stable: bool = False) -> np.ndarray | slice:
     """What sorts rows by series, then time."""
     same = series[1:] == series[:-1]
     if np.all((series[1:] > series[:-1]) | (same & (times[1:] >= times[:-1]))):
         return slice(None)
-    order = np.argsort(times)
+    order = np.argsort(times, stable=stable)
     return order[_stable_order(series[order])]
 
 

@@ -58,7 +58,7 @@ def duration_ticks(duration: Duration | float, times: np.ndarray, name: str) -> 
         if not is_clock(times):
             raise ValueError(
                 f"{name}={duration!r} is a duration, but the times are plain numbers; "
-                "give a number, or read the times as datetimes"
+                "give a number, or read them as datetimes, with time_format='unix' for Unix times"
             )
         try:
             if isinstance(duration, str) and not any(c.isalpha() or c == ":" for c in duration):

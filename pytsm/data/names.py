@@ -6,10 +6,16 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+# No-break and thin spaces look like plain ones, and zero-width ones like nothing.
+_ODD_SPACES = str.maketrans("\u00a0\u2007\u2009\u202f", "    ", "\u200b\u2060\ufeff")
+
 
 def tidy(name: object) -> str:
-    """As the readers give text: trimmed, with accents composed."""
-    return unicodedata.normalize("NFC", str(name).strip())
+    """As the readers give text: trimmed, with accents composed and only plain spaces."""
+    text = str(name)
+    if not text.isascii():
+        text = unicodedata.normalize("NFC", text.translate(_ODD_SPACES))
+    return text.strip()
 
 
 def fold(name: object) -> str:

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
-from pytsm.data import assembly, match_labels, read_labels, read_panel, read_table, read_visits
+from pytsm.data import match_labels, read_labels, read_panel, read_table, read_visits
 from pytsm.data.reading import cursor
 
 NAN = np.nan
@@ -20,24 +20,6 @@ CLEAN = """id,time,variable,value
 007,2024-03-13 21:30,HR,0
 010,2024-03-02 00:00,Na,-3
 """
-
-
-@pytest.fixture
-def file(tmp_path):
-    def write(text, name="table.csv"):
-        path = tmp_path / name
-        path.write_bytes(text.encode() if isinstance(text, str) else text)
-        return path
-
-    return write
-
-
-@pytest.fixture
-def small_batches(monkeypatch):
-    """512 rows a batch, so that a thousand rows cross every border inside the reader."""
-    monkeypatch.setattr(cursor, "BATCH_CELLS", 1)
-    monkeypatch.setattr(assembly, "BLOCK_CELLS", 100)
-    monkeypatch.setattr(assembly, "GATHER_STEPS", 100)
 
 
 def assert_clean(panel):
@@ -246,7 +228,7 @@ def test_rows_in_any_order_equal_a_pivot(small_batches, seed, wide, ordered, ser
     long = long.sort_values(["id", "time"]) if ordered else long
     expected = long.pivot_table("value", ["id", "time"], "variable").loc[long["id"].unique()]
     source = expected.sample(frac=1, random_state=seed) if wide and not ordered else expected
-    frame = read_panel(source if wide else long).by_id(long["id"]).to_frame()
+    frame = read_panel(source if wide else long, repeats="mean").by_id(long["id"]).to_frame()
     assert_allclose(frame.to_numpy(), expected.reset_index().to_numpy(), atol=1e-6)
 
 

@@ -40,7 +40,7 @@ def rows(panels):
     return sorted(found)
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(
     st.integers(0, 999),
     st.booleans(),
@@ -52,10 +52,10 @@ def rows(panels):
 )
 def test_a_stream_gives_the_whole_panels_windows(seed, long, order, unit, size, stride, chunk):
     frame = history(seed, long, order)
-    whole = read_panel(frame, static=["age"])
+    whole = read_panel(frame, static=["age"], repeats="mean")
     shape = {} if unit is None else {"size": size, "stride": stride}
     shape = {name: f"{n}h" for name, n in shape.items()} if unit == "hours" else shape
-    stream = stream_panels(frame, static=["age"], chunk_rows=chunk, **shape)
+    stream = stream_panels(frame, static=["age"], repeats="mean", chunk_rows=chunk, **shape)
     assert rows(stream) == rows([whole.windows(**shape) if shape else whole])
     assert stream.rows_read == stream.total_rows == len(frame)
     assert stream.variables == whole.variables

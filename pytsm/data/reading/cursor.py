@@ -5,16 +5,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from pytsm.data.reading import text
 from pytsm.data.reading.dates import TimeParser, Times
-from pytsm.data.reading.numbers import INFINITE, NumberParser
+from pytsm.data.reading.numbers import NumberParser
+from pytsm.data.reading.options import Spelling
 from pytsm.data.reading.table import Columns, Table
-from pytsm.data.reading.text import BadCell, Format
+from pytsm.data.reading.text import BadCell
 
 BATCH_CELLS = 3 << 16
 
@@ -25,23 +26,23 @@ class Cursor:
     def __init__(
         self,
         table: Table,
-        format: Format,
+        spelling: Spelling,
         keys: Sequence[str],
         values: Sequence[str],
-        time: str | None = None,
+        time: Sequence[str] = (),
         rows: int | None = None,
     ) -> None:
         """``keys`` are text, so their dots and commas say nothing of the decimal mark."""
-        times = [] if time is None else [time]
-        self.table, self._format = table, format
-        self._names = list(dict.fromkeys([*keys, *times, *values])) or table.named_columns()[:1]
+        self.table, self.spelling, self._time = table, spelling, time
+        self._names = list(dict.fromkeys([*keys, *time, *values])) or table.named_columns()[:1]
         self._rows = rows or max(BATCH_CELLS // len(self._names), 512)
         self._batch: dict[str, pa.Array] = {}
-        numerals = partial(self._scan, [*values, *times])
-        self.parser = NumberParser(format, table.separator, numerals)
+        numerals = partial(self._scan, [*values, *time])
+        self.parser = NumberParser(spelling, table.separator, numerals)
         # missing=[0] speaks of values: a time of 0 is still a time.
-        for_times = NumberParser(replace(format, missing=()), table.separator, numerals)
-        self._times = TimeParser(format, for_times, partial(self._scan, times))
+        for_times = replace(spelling, missing=(), bounds=False)
+        numbers = NumberParser(for_times, table.separator, numerals)
+        self._times = TimeParser(spelling, numbers, partial(self._scan, time))
         self.first = self.size = 0
 
     def __iter__(self) -> Iterator["Cursor"]:
@@ -61,14 +62,26 @@ class Cursor:
         return ValueError(f"{self.table.where(self.first + row)}, column {column!r}: {problem}")
 
     @contextmanager
-    def _blaming(self, *columns: str, places: np.ndarray | None = None) -> Iterator[None]:
-        """Places are in the columns end to end, or with ``places`` in distinct cells."""
+    def blaming(self, *columns: str, places: np.ndarray | None = None) -> Iterator[None]:
+        """Turns a BadCell into an error that names its file, line and column.
+
+        Its place is in the columns end to end, or with ``places`` among a column's distinct cells.
+        """
         try:
             yield
         except BadCell as bad:
             place = bad.place if places is None else int(np.argmax(places == bad.place))
             column, row = divmod(place, self.size)
             raise self.error(row, columns[column], str(bad)) from None
+
+    def require(self, column: str, lacking: np.ndarray) -> None:
+        """Refuses rows that hold data but lack this cell, unless the caller has them skipped."""
+        if not self.spelling.skip_incomplete and lacking.any():
+            problem = (
+                "the cell is missing, though the row holds data; fill it in, "
+                "or pass skip_incomplete=True to leave out such rows"
+            )
+            raise self.error(int(lacking.argmax()), column, problem)
 
     def numbers(self, columns: Sequence[str], ignored: np.ndarray | None = None) -> np.ndarray:
         """float32 [rows, columns]. Rows under the mask ``ignored`` are NaN, whatever they hold."""
@@ -80,7 +93,7 @@ class Cursor:
         for place, column in enumerate(cells):
             kinds.setdefault(column.type, []).append(place)
         for places in kinds.values():  # one call for all columns of a type: there may be thousands
-            with self._blaming(*(columns[place] for place in places)):
+            with self.blaming(*(columns[place] for place in places)):
                 joined = pa.concat_arrays([cells[place] for place in places])
                 table[places] = self.parser.strict(joined).reshape(len(places), -1)
         return np.ascontiguousarray(table.T)
@@ -88,38 +101,36 @@ class Cursor:
     def blank_rows(self) -> np.ndarray:
         return ~np.any([text.present(cells) for cells in self._batch.values()], axis=0)
 
-    def times(self, column: str) -> Times:
-        with self._blaming(column):
-            return self._times(self[column])
+    def times(self) -> Times:
+        """Several columns, such as a date and a clock time, are joined by spaces."""
+        with self.blaming(self._time[0]):
+            if len(self._time) == 1:
+                return self._times(self[self._time[0]])
+            parts = [_part_of_a_time(self[name]) for name in self._time]
+            return self._times(pc.binary_join_element_wise(*parts, " "))
 
-    def spelled(self, column: str, absent: Sequence[str]) -> pa.Array:
-        """The column as text."""
-        with self._blaming(column):
-            return text.as_text(self[column], absent)
-
-    def keys(self, column: str, absent: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
+    def distinct(self, column: str, absent: Sequence[str]) -> tuple[pa.Array, np.ndarray]:
         """The column's distinct cells as text, and each row's place among them."""
-        with self._blaming(column):
+        with self.blaming(column):
             cells, places = text.distinct(self[column])
             return text.as_text(cells, absent), places
 
-    def mixed(self, column: str, as_text: bool) -> "Mixed":
-        """A column that may turn out to hold numbers or categories."""
-        with self._blaming(column):
-            cells, places = text.distinct(self[column])
-        with self._blaming(column, places=places):
-            spelled = text.as_text(cells, [*text.UNKNOWN, *map(str, self._format.missing)])
-            is_word: np.ndarray | None
-            numbers, is_word = np.full(len(cells), np.nan), text.present(spelled)
-            if not as_text:
-                numbers, is_word = self.parser.lenient(cells)
-                text.refuse_any(np.isinf(numbers), cells, INFINITE)
-        words, complaint = 0, None
-        if is_word is not None and (words := int(is_word.sum())):
-            place = int(is_word.argmax())
-            word, row = spelled[place].as_py(), self.first + int(np.argmax(places == place))
-            complaint = Complaint(self.table, row, f"{word!r} {self.parser.complaint(word)}")
-        return Mixed(spelled, numbers.astype(float), places, words, complaint)
+    def ids(self, column: str) -> tuple[pa.Array, np.ndarray]:
+        """Like ``distinct``, for a column of ids."""
+        ids, places = self.distinct(column, text.ABSENT)
+        if text.holds(ids, "+"):
+            problem = "has lost the last digits of an id; save the ids again, as text"
+            with self.blaming(column, places=places):
+                text.refuse_any(text.matches(ids, r"\d\.\d+[eE]\+[1-9]\d"), ids, problem)
+        return text.without_point_zero(ids), places
+
+
+def _part_of_a_time(cells: pa.Array) -> pa.Array:
+    if pa.types.is_timestamp(cells.type):  # pandas holds a date as its midnight
+        cells = cells.cast(pa.date32())
+    elif pa.types.is_duration(cells.type):
+        cells = cells.cast(pa.duration("ns")).cast(pa.int64()).cast(pa.time64("ns"))
+    return text.as_text(cells, text.UNKNOWN)
 
 
 def _read_ahead(batches: Iterator[Columns]) -> Iterator[Columns]:
@@ -131,50 +142,3 @@ def _read_ahead(batches: Iterator[Columns]) -> Iterator[Columns]:
             yield columns
         pool.submit(pa.default_memory_pool().release_unused)
     pa.default_memory_pool().release_unused()
-
-
-class Complaint(NamedTuple):
-    table: Table
-    row: int
-    problem: str
-
-
-class Mixed(NamedTuple):
-    """A batch's distinct cells, read both ways."""
-
-    texts: pa.Array
-    numbers: np.ndarray
-    places: np.ndarray  # each row's cell
-    words: int  # how many cells are neither numbers nor missing
-    first_word: Complaint | None
-
-
-class Verdict:
-    """Decides whether a column holds categories, or numbers with a stray word among them."""
-
-    def __init__(self, column: str, argument: str) -> None:
-        self._column, self._argument = column, argument
-        self._numbers = self._words = 0
-        self._uncounted: list[pa.Array] = []
-        self._first_word: Complaint | None = None
-
-    def note(self, cells: Mixed) -> None:
-        self._numbers += int(np.count_nonzero(cells.numbers == cells.numbers))
-        self._words += cells.words
-        self._first_word = self._first_word or cells.first_word
-
-    def note_numerals(self, cells: pa.Array) -> None:
-        """Takes a batch of nothing but numbers, and counts them only if a word turns up."""
-        self._uncounted.append(cells)
-
-    def is_text(self) -> bool:
-        if self._first_word is None:
-            return False
-        table, row, problem = self._first_word
-        numbers = self._numbers + sum(len(cells.drop_null().unique()) for cells in self._uncounted)
-        if numbers >= self._words or (numbers and problem[1] in "<>"):
-            raise ValueError(
-                f"{table.where(row)}, column {self._column!r}: {problem}. "
-                f"If the column holds categories, list it in {self._argument}=[...]"
-            )
-        return True

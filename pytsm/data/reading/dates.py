@@ -1,4 +1,7 @@
-"""Parses a column of times: numbers, dates in the usual spellings, or durations like 47:59."""
+"""Parses a column of times: numbers, dates in the usual spellings, or durations like 47:59.
+
+Arrow reads ISO 8601. Any other date is split into its day, which pandas reads, and its clock time.
+"""
 
 import re
 from itertools import chain
@@ -12,74 +15,74 @@ import pyarrow.compute as pc
 from pytsm.data import clock
 from pytsm.data.reading import text
 from pytsm.data.reading.numbers import NumberParser
-from pytsm.data.reading.text import BadCell, Format, Scan
+from pytsm.data.reading.options import Spelling
+from pytsm.data.reading.text import BadCell, Scan
 
-MONTHS = "jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"
-_PART = r"(?P<{}>\d{{1,4}}|[a-z]{{3,9}})(?:st|nd|rd|th)?"
+# strptime formats of a day whose parts are joined by spaces
+CLEAR_FORMATS = "%Y %m %d", "%Y%m%d", "%Y %b %d", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y"
+DAY_FIRST, MONTH_FIRST = ("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y")
+UNIX_UNITS = {"unix": "s", "unix_ms": "ms", "unix_us": "us", "unix_ns": "ns"}
+
+_SECONDS = r"(?P<seconds>[0-5]\d(?:[.,]\d+)?|60)"
 DATE = (
     r"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*[,. ]+)?"
-    + _PART.format("first")
-    + "(?P<joint>[-/., ])[ ,]*"
-    + _PART.format("second")
-    + r"[-/., ]+(?P<third>\d{1,4})\.?"
-    r"(?:(?:t|[ ,_]+(?:at )?)(?P<hour>\d{1,2})"
-    r"(?:[:.]?(?P<minute>\d\d)(?:[:.]?(?P<seconds>\d\d(?:[.,]\d+)?))?)?"
-    r"[\s\pZ]*(?:(?P<half>[ap])\.?m\.?)?"
-    r" *(?P<utc>z|utc|gmt)?(?:(?P<sign>[-+])(?P<east>\d\d?):?(?P<east_minutes>\d\d)?)?)?$"
+    r"(?P<day>\d{8}|\w+[-/., ]+\w+[-/., ]+\d{1,4})\.?"
+    rf"(?:(?:t|[ ,_]*(?:at )?)(?P<hour>\d\d?)(?:[:.]?(?P<minute>[0-5]\d)(?:[:.]?{_SECONDS})?)?"
+    r" *(?:(?P<half>[ap])\.?m\.?)? *(?P<offset>(?:z|utc|gmt)?(?:[-+]\d\d?:?(?:\d\d)?)?))?$"
 )
-COMPACT = r"((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])[t ]?((?:\d\d[:\d]+)?(?:z|[-+].*)?)"
 DURATION = (
-    r"^(?:(?P<day>\d{1,4}) days?,? )?(?P<hour>\d{1,6}):(?P<minute>[0-5]\d)"
-    r"(?::(?P<seconds>[0-5]\d(?:[.,]\d+)?))?$"
+    r"^(?:(?P<day>-?\d{1,5}) days?,? ?)?"
+    rf"(?:(?P<sign>[-+])?(?P<hour>\d{{1,6}}):(?P<minute>[0-5]\d)(?::{_SECONDS})?)?$"
 )
-NUMBER = r"[-+]?[\d.,' ]*\d(?:e[-+]?\d+)?"
-DOTTED_DATE = r"\d{1,4}\. ?\d{1,2}\. ?\d{1,4}.*"
+COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?"
 NOT_A_TIME = (
     "is not a time like the others; correct it, or describe the column with time_format=, "
     "such as '%d/%m/%y %H:%M' or 'number'"
 )
-NAT = np.iinfo(np.int64).min
+OUT_OF_RANGE = (
+    "is out of range: dates must lie in the years 1678 to 2261. If it stands for an unknown "
+    "time, list it in missing=[...] and pass skip_incomplete=True"
+)
+HOUR = 3600 * 10**9  # in nanoseconds
 
 
 class Times(NamedTuple):
     values: np.ndarray  # one of the kinds of pytsm.data.clock; arbitrary where not known
     known: np.ndarray
-    zone: str | None
+    zone: str | None = None
+    of_day: bool = False  # durations that may be readings of a clock, such as 23:59
+
+    def is_like(self, other: "Times") -> bool:
+        """Whether both are numbers, or durations, or dates that both have a zone or lack one."""
+        if not clock.is_clock(self.values):
+            return not clock.is_clock(other.values)
+        return self.values.dtype == other.values.dtype and bool(self.zone) == bool(other.zone)
 
 
 class TimeParser:
     """Parses one file's times. Its first times set their kind."""
 
-    def __init__(self, format: Format, numbers: NumberParser, scan: Scan) -> None:
-        self._format, self._numbers, self._scan = format, numbers, scan
-        self._dayfirst = format.dayfirst
-        self._kind = {None: None, "number": "number"}.get(format.time_format, "date")
-        if format.timezone is not None:
-            try:
-                pd.Timestamp(0, tz=format.timezone)
-            except (KeyError, ValueError, TypeError):
-                raise ValueError(
-                    f"timezone={format.timezone!r} is unknown; give a name such as 'Europe/Berlin'"
-                ) from None
+    def __init__(self, spelling: Spelling, numbers: NumberParser, scan: Scan) -> None:
+        self._spelling, self._numbers, self._scan = spelling, numbers, scan
+        self._dayfirst, self._kind = spelling.dayfirst, spelling.time_format
 
     def __call__(self, cells: pa.Array) -> Times:
         cells = text.plain(cells)
         if pa.types.is_temporal(cells.type):
             return self._from_temporal(cells)
-        if self._kind is None:
-            self._kind = _kind_of(cells)
+        self._kind = self._kind or kind_of(cells)
         if self._kind in (None, "number"):
             return self._from_numbers(cells)
-        if self._format.time_format is None and pa.types.is_string(cells.type):
-            for kind in pa.timestamp("ns"), pa.timestamp("ns", "UTC"):
-                if (stamps := text.try_cast(cells, kind)) is not None:
-                    return self._from_temporal(stamps)
+        if self._kind in UNIX_UNITS:
+            return self._from_unix(cells, UNIX_UNITS[self._kind])
+        if self._kind == "date" and (stamps := _from_iso(cells)) is not None:
+            return self._from_temporal(stamps)
         spellings, places = text.distinct(cells)
         try:
-            values, known, zone = self._from_text(text.as_text(spellings))
+            times = self._from_text(text.as_text(spellings))
         except BadCell as error:
             raise BadCell(int(np.argmax(places == error.place)), str(error)) from None
-        return Times(values[places], known[places], zone)
+        return times._replace(values=times.values[places], known=times.known[places])
 
     def _from_numbers(self, cells: pa.Array) -> Times:
         if pa.types.is_string(cells.type):  # whole numbers stay exact past 2**53
@@ -88,27 +91,45 @@ class TimeParser:
                 whole = text.try_cast(text.without_blanks(cells, ()), pa.int64())
             cells = cells if whole is None else whole
         if pa.types.is_integer(cells.type):
-            return Times(cells.fill_null(0).to_numpy().astype(np.int64), text.present(cells), None)
+            return Times(cells.fill_null(0).to_numpy().astype(np.int64), text.present(cells))
         values = self._numbers.strict(cells, np.float64)
-        return Times(values, values == values, None)
+        return Times(values, values == values)
+
+    def _from_unix(self, cells: pa.Array, unit: str) -> Times:
+        numbers, known, *_ = self._from_numbers(cells)
+        numbers, tick = np.where(known, numbers, 0), pd.Timedelta(1, unit).value
+        problem = "is out of range; for milliseconds pass time_format='unix_ms'"
+        text.refuse_any(np.abs(numbers) >= (2**63 - 1) // tick, cells, problem)
+        whole, fraction = np.divmod(numbers, 1)
+        ticks = whole.astype(np.int64) * tick + np.round(fraction * tick, -3).astype(np.int64)
+        return Times(ticks.view("M8[ns]"), known, self._spelling.timezone or "UTC")
 
     def _from_temporal(self, cells: pa.Array) -> Times:
-        zone = getattr(cells.type, "tz", None)
-        if pa.types.is_time(cells.type):
+        zone, of_day = getattr(cells.type, "tz", None), pa.types.is_time(cells.type)
+        if of_day:
             cells = cells.cast(pa.time64("ns")).cast(pa.int64()).cast(pa.duration("ns"))
         values = cells.to_numpy(zero_copy_only=False)
-        text.refuse_any(clock.out_of_range(values), cells, "lies outside the years 1678 to 2261")
-        values = clock.as_times(values)[0]
-        return self._zoned(values, np.full(len(cells), zone is not None), zone, cells)
+        if values.dtype.kind == "m":
+            return self._durations(clock.as_times(values)[0], of_day)
+        return self._dates(values, np.full(len(cells), zone is not None), zone, cells)
 
-    def _zoned(
+    def _durations(self, values: np.ndarray, of_day: bool) -> Times:
+        return Times(values, ~np.isnat(values), None, of_day and not self._spelling.time_format)
+
+    def _dates(
         self, values: np.ndarray, in_utc: np.ndarray, zone: str | None, cells: pa.Array
     ) -> Times:
-        """Moves wall-clock times to UTC, where their zone is given."""
-        known, given = ~np.isnat(values), self._format.timezone
+        """Checks the range, and moves wall-clock times to UTC where their zone is given."""
+        if (outside := clock.out_of_range(values)).any():
+            marked = pc.utf8_slice_codeunits(text.as_text(cells), 0, 10)
+            unknown = ~text.present(text.without_blanks(marked, self._spelling.missing))
+            text.refuse_any(outside & ~unknown, cells, OUT_OF_RANGE)
+            values = np.where(outside, np.datetime64("NaT", "s"), values)
+        values = values.astype("M8[ns]", copy=False)
+        known, given = ~np.isnat(values), self._spelling.timezone
         local = known & ~in_utc
-        if values.dtype.kind == "m" or not (known.any() and (given or in_utc.any())):
-            return Times(values, known, None)
+        if not (known.any() and (given or in_utc.any())):
+            return Times(values, known)
         if local.any():
             if given is None:
                 problem = "has no UTC offset, though other times do; say where with timezone="
@@ -120,129 +141,67 @@ class TimeParser:
         return Times(values, known, given or zone)
 
     def _from_text(self, spelled: pa.Array) -> Times:
-        cells = text.without_blanks(spelled, self._format.missing)
-        known, in_utc = text.present(cells), np.zeros(len(cells), bool)
-        if self._format.time_format is not None:
-            in_utc |= "%z" in self._format.time_format.lower()
-            stamps = (
-                pd.to_datetime(
-                    spelled.to_pandas(), format=self._format.time_format, errors="coerce", utc=True
-                )
-                .dt.tz_convert(None)
-                .to_numpy()
-            )
-            valid = ~np.isnat(stamps) & ~clock.out_of_range(stamps)
-            ticks = (
-                np.where(valid, stamps, np.datetime64("NaT", "s")).astype("M8[ns]").view(np.int64)
-            )
-        elif self._kind == "duration":
-            fields = Fields(cells, DURATION)
-            ticks, valid = fields.nanoseconds(24 * fields["day"] + fields["hour"]), fields.found
+        cells = text.without_blanks(spelled, self._spelling.missing)
+        known = text.present(cells)
+        if self._kind == "duration":
+            parts = _parts(cells, DURATION)
+            text.refuse_any(known & ~text.matches(cells, DURATION), spelled, NOT_A_TIME)
+            ticks = _ticks(_whole(parts["hour"]), parts) * np.where(_is(parts["sign"], "-"), -1, 1)
+            ticks += _whole(parts["day"]) * 24 * HOUR
+            values = np.where(known, ticks.view("m8[ns]"), np.timedelta64("NaT", "ns"))
+            return self._durations(values, bool(_is(parts["day"], "").all()))
+        if self._kind == "date":
+            values, in_utc = self._from_day_and_clock(cells, spelled)
         else:
-            ticks, valid, in_utc = self._from_dates(cells)
-        text.refuse_any(known & ~valid, spelled, NOT_A_TIME)
-        values = np.where(known, ticks, NAT).view(
-            "m8[ns]" if self._kind == "duration" else "M8[ns]"
+            values = _strptime(text.without(spelled, ~known).to_pandas(), str(self._kind))
+            in_utc = np.full(len(cells), "%z" in str(self._kind).lower())
+        text.refuse_any(known & np.isnat(values), spelled, NOT_A_TIME)
+        return self._dates(values, in_utc, "UTC", spelled)
+
+    def _from_day_and_clock(
+        self, cells: pa.Array, spelled: pa.Array
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Datetimes, NaT where a cell is none, and which of them had a UTC offset."""
+        parts = _parts(cells, DATE)
+        words, places = _day_words(parts["day"])
+        days = _days(words, CLEAR_FORMATS)
+        if (unclear := np.isnat(days) & (words != "")).any():
+            day_first, month_first = _days(words, DAY_FIRST), _days(words, MONTH_FIRST)
+            short_year = words.str.contains(r" \d\d$").to_numpy(bool)
+            is_date = ~(np.isnat(day_first) & np.isnat(month_first))
+            doubtful = unclear & is_date & ((day_first != month_first) | short_year)
+            if self._dayfirst is None and doubtful.any():
+                self._dayfirst = self._find_order(words[unclear], doubtful[places], spelled)
+            days = np.where(unclear, day_first if self._dayfirst else month_first, days)
+        text.refuse_any(clock.out_of_range(days)[places], spelled, OUT_OF_RANGE)
+
+        hour, has_half = _whole(parts["hour"]), ~_is(parts["half"], "")
+        valid = hour <= np.where(has_half, 12, 24)
+        hour = np.where(has_half, hour % 12 + 12 * _is(parts["half"], "p"), hour)
+        offsets, offset_places = text.distinct(parts["offset"])
+        east = np.array([_offset_ticks(offset) for offset in offsets.to_pylist()])[offset_places]
+        values = days.astype("M8[ns]")[places] + (_ticks(hour, parts) - east).view("m8[ns]")
+        return np.where(valid, values, np.datetime64("NaT", "ns")), ~_is(parts["offset"], "")
+
+    def _find_order(self, words: pd.Series, doubtful: np.ndarray, spelled: pa.Array) -> bool:
+        """Whether the day comes first. Reads on in the file until its dates settle that."""
+        whole_file = (text.without_blanks(text.as_text(c).unique(), ()) for c in self._scan())
+        later = (_day_words(_parts(cells, DATE)["day"])[0] for cells in whole_file)
+        for more in chain([words], later):
+            words = pd.concat([words, more]).drop_duplicates(ignore_index=True)
+            day_first, month_first = _days(words, DAY_FIRST), _days(words, MONTH_FIRST)
+            if (telling := np.isnat(day_first) != np.isnat(month_first)).any():
+                dayfirst = bool(np.isnat(month_first[telling.argmax()]))
+                if not _year_may_lead(words, day_first if dayfirst else month_first):
+                    return dayfirst
+        problem = (
+            "may have its day, its month or its year first; pass dayfirst=True or dayfirst=False, "
+            "or for a leading year a time_format= such as '%y/%m/%d'"
         )
-        return self._zoned(values, in_utc, "UTC", spelled)
-
-    def _from_dates(self, cells: pa.Array) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Nanoseconds since 1970, which cells are valid, and which have an offset."""
-        date = DateFields(cells)
-        either_way = date.all_digits & (date.first != date.second)
-        if self._dayfirst is None and either_way.any():
-            self._dayfirst = self._find_order(date)
-            if self._dayfirst is None:
-                problem = (
-                    "may have its day or its month first; pass dayfirst=True or dayfirst=False"
-                )
-                text.refuse(either_way, cells, problem)
-        dayfirst = np.where(date.all_digits, bool(self._dayfirst), ~date.month_leads)
-        third = date["third"]
-        century = np.where(date.size("third") > 2, 0, np.where(third < 69, 2000, 1900))
-        year = np.where(date.year_leads, date.first, third + century)
-        month = np.where(date.year_leads | dayfirst, date.second, date.first)
-        day = np.where(date.year_leads, third, np.where(dayfirst, date.first, date.second))
-        months = ((year - 1970) * 12 + month - 1).astype("M8[M]")
-        days = months.astype("M8[D]") + (day - 1)
-
-        hour, half = date["hour"], date.size("half") > 0
-        valid = date.found & (year >= 1678) & (year <= 2261) & (month >= 1) & (month <= 12)
-        valid &= (days.astype("M8[M]") == months) & (hour <= np.where(half, 12, 24))
-        valid &= (date["minute"] < 60) & (date.seconds < 61)
-        # Nothing tells whether 24-01-15 begins or ends with its year.
-        valid &= ~(date.all_digits & (century > 0) & date.equals("joint", "-"))
-        hour = np.where(half, hour % 12 + 12 * date.equals("half", "p"), hour)
-        east = (60 * date["east"] + date["east_minutes"]) * np.where(
-            date.equals("sign", "-"), -1, 1
-        )
-        ticks = date.nanoseconds(24 * days.view(np.int64) + hour) - east * 60_000_000_000
-        return ticks, valid, date.size("utc") + date.size("sign") > 0
-
-    def _find_order(self, date: "DateFields") -> bool | None:
-        whole_file = (
-            DateFields(text.without_blanks(text.as_text(cells).unique(), ()))
-            for cells in self._scan()
-        )
-        for sample in chain([date], whole_file):
-            telling = sample.all_digits & ((sample.first > 12) != (sample.second > 12))
-            if telling.any():
-                return bool(sample.first[telling.argmax()] > 12)
-        return None
+        text.refuse(doubtful, spelled, problem)
 
 
-class Fields:
-    """The named groups of a pattern, for all cells at once. What is absent is 0."""
-
-    def __init__(self, cells: pa.Array, pattern: str) -> None:
-        groups = pc.extract_regex(cells, pattern)
-        self.found = text.present(groups)
-        self._text = {
-            field.name: group.fill_null("")
-            for field, group in zip(groups.type, groups.flatten(), strict=True)
-        }
-        seconds = pc.replace_substring(self._text["seconds"], ",", ".")
-        self.seconds = pc.ascii_lpad(seconds, 1, "0").cast(pa.float64()).to_numpy()
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        return pc.ascii_lpad(self._text[name], 1, "0").cast(pa.int64()).to_numpy()
-
-    def size(self, name: str) -> np.ndarray:
-        return pc.binary_length(self._text[name]).to_numpy()
-
-    def equals(self, name: str, value: str) -> np.ndarray:
-        return pc.equal(self._text[name], value).to_numpy(zero_copy_only=False)
-
-    def nanoseconds(self, hours: np.ndarray) -> np.ndarray:
-        minutes = 60 * hours + self["minute"]
-        return minutes * 60_000_000_000 + np.rint(self.seconds * 1e9).astype(np.int64)
-
-
-class DateFields(Fields):
-    """A date's first two parts as numbers, and what their spelling says of their order."""
-
-    def __init__(self, cells: pa.Array) -> None:
-        if text.matches(cells[:256], COMPACT).any():
-            cells = pc.utf8_rtrim_whitespace(
-                pc.replace_substring_regex(cells, f"^{COMPACT}$", r"\1-\2-\3 \4")
-            )
-        super().__init__(cells, DATE)
-        self.first, self.month_leads = self._number_or_month("first")
-        self.second, month_follows = self._number_or_month("second")
-        self.year_leads = (self.size("first") == 4) & ~self.month_leads
-        self.all_digits = self.found & ~(self.year_leads | self.month_leads | month_follows)
-
-    def _number_or_month(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        parts, places = text.distinct(self._text[name])
-        words = parts.to_pylist()
-        numbers = [
-            int(word) if word.isdigit() else MONTHS.index(word[:3]) + 1 if word[:3] in MONTHS else 0
-            for word in words
-        ]
-        return np.array(numbers)[places], np.array([word.isalpha() for word in words])[places]
-
-
-def _kind_of(cells: pa.Array) -> str | None:
+def kind_of(cells: pa.Array) -> str | None:
     """Whether the first cells are of "number", "date" or "duration"; None if all are missing."""
     if not pa.types.is_string(cells.type) and not pa.types.is_integer(cells.type):
         return "number"
@@ -252,6 +211,89 @@ def _kind_of(cells: pa.Array) -> str | None:
     first = spelled[0].as_py()
     if re.match(DURATION, first):
         return "duration"
-    if text.matches(spelled, COMPACT).all() and len(first) != 13:  # not milliseconds since 1970
+    if text.matches(spelled, COMPACT_DATE).all() or re.match(r"\d+\. ?\d+\. ?\d|\d{8} ", first):
         return "date"
-    return "number" if re.fullmatch(NUMBER, first) and not re.match(DOTTED_DATE, first) else "date"
+    return "number" if re.fullmatch(r"[-+]?[\d.,' ]*\d(e[-+]?\d+)?", first) else "date"
+
+
+def look_like_times(cells: pa.Array) -> bool:
+    """Whether a column that nobody asked for holds dates or clock times."""
+    cells = text.plain(cells)
+    if pa.types.is_temporal(cells.type):
+        return True
+    if kind_of(cells) not in ("date", "duration"):
+        return False
+    spelled = text.without_blanks(text.as_text(cells), ()).drop_null()
+    day = r"(\d{1,4}|[a-z]{3,9})[-/., ]+(\d\d?|[a-z]{3,9})[-/., ]+\d{1,4}|\d{8}"
+    return bool(text.matches(spelled, rf"([a-z]+,? )?({day})([ t,].*)?|\d+:\d\d.*").all())
+
+
+def _from_iso(cells: pa.Array) -> pa.Array | None:
+    if not pa.types.is_string(cells.type):
+        return None
+    least, most = pc.min_max(cells).as_py().values()
+    if least and least >= "1678" and most < "2262":  # outside, some versions of Arrow wrap around
+        for kind in pa.timestamp("ns"), pa.timestamp("ns", "UTC"):
+            if (stamps := text.try_cast(cells, kind)) is not None:
+                return stamps
+    return None
+
+
+def _strptime(cells: pd.Series, format: str) -> np.ndarray:
+    stamps = pd.to_datetime(cells, format=format, errors="coerce", utc=True)
+    return stamps.dt.tz_convert(None).to_numpy()
+
+
+def _day_words(days: pa.Array) -> tuple[pd.Series, np.ndarray]:
+    """The distinct days, spelled like "13 mar 2024", and each cell's place among them."""
+    days, places = text.distinct(days)
+    for old, new in (r"(\d)(?:st|nd|rd|th)", r"\1"), ("([a-z]{3})[a-z]+", r"\1"), (r"\W+", " "):
+        days = pc.replace_substring_regex(days, old, new)
+    return days.to_pandas(), places
+
+
+def _days(words: pd.Series, formats: tuple[str, ...]) -> np.ndarray:
+    """Each day by the first format that fits it, or NaT."""
+    days = np.full(len(words), "NaT", "M8[s]")
+    for format in formats:
+        fits = re.sub("%[dm]", r"\\d\\d?", format).replace("%Y", r"\d{4}").replace("%y", r"\d\d")
+        chosen = words.str.fullmatch(fits.replace("%b", "[a-z]{3}")).to_numpy(bool) & np.isnat(days)
+        if chosen.any():
+            days[chosen] = _strptime(words[chosen], format)
+    return days
+
+
+def _year_may_lead(words: pd.Series, days: np.ndarray) -> bool:
+    """Whether days like 21/06/29 also make sense as 2021-06-29, and lie about as close together."""
+    known = ~np.isnat(days)
+    other = _days(words[known], ("%y %m %d",))
+    return not np.isnat(other).any() and bool(np.ptp(other) <= 4 * np.ptp(days[known]))
+
+
+def _offset_ticks(offset: str) -> int:
+    """How far east of UTC "+01:00" or "gmt-5" is."""
+    found = re.search(r"([-+])(\d\d?):?(\d\d)?$", offset)
+    if found is None:
+        return 0
+    sign, hours, minutes = found.groups("0")
+    return (int(sign + hours) * 60 + int(sign + minutes)) * HOUR // 60
+
+
+def _parts(cells: pa.Array, pattern: str) -> dict[str, pa.Array]:
+    """The named groups of a pattern; "" where one is absent, or the cell does not match."""
+    groups = pc.extract_regex(cells, pattern)
+    return {f.name: g.fill_null("") for f, g in zip(groups.type, groups.flatten(), strict=True)}
+
+
+def _ticks(hours: np.ndarray, parts: dict[str, pa.Array]) -> np.ndarray:
+    seconds = pc.ascii_lpad(pc.replace_substring(parts["seconds"], ",", "."), 1, "0")
+    nanoseconds = np.rint(seconds.cast(pa.float64()).to_numpy() * 1e9).astype(np.int64)
+    return hours * HOUR + _whole(parts["minute"]) * (HOUR // 60) + nanoseconds
+
+
+def _whole(part: pa.Array) -> np.ndarray:
+    return pc.ascii_lpad(part, 1, "0").cast(pa.int64()).to_numpy()
+
+
+def _is(part: pa.Array, value: str) -> np.ndarray:
+    return pc.equal(part, value).to_numpy(zero_copy_only=False)

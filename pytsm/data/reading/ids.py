@@ -1,7 +1,6 @@
 """Numbers ids, variables and codes in order of first appearance."""
 
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,6 +18,8 @@ class _Numbers(dict[str | None, int]):
 
 
 class Numbering:
+    """Gives each distinct text the next number."""
+
     def __init__(self) -> None:
         self._numbers = _Numbers({None: -1})
         self._known = pa.array([None], pa.string())  # the first of those keys
@@ -45,16 +46,12 @@ class Numbering:
     def keys(self) -> list[str]:
         return [key for key in self._numbers if key is not None]
 
-    def sorted(self) -> tuple[tuple[str, ...], np.ndarray]:
-        """The keys in an order that does not depend on the rows', and each number's place in it."""
-        keys = sorted(self.keys())
-        return tuple(keys), np.argsort([self._numbers[key] for key in keys])
-
 
 def is_typed_text(table: Table, cells: pa.Array) -> bool:
     """Whether the source itself says that these cells are text, which a CSV file cannot."""
     kind = cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type
-    return not table.separator and kind in (pa.string(), pa.large_string(), pa.string_view())
+    is_text = kind in (pa.string(), pa.large_string(), pa.string_view())
+    return is_text and not table.separator
 
 
 def id_array(keys: pa.Array, keep_text: bool) -> np.ndarray:
@@ -64,7 +61,7 @@ def id_array(keys: pa.Array, keep_text: bool) -> np.ndarray:
     return keys.to_numpy(zero_copy_only=False, writable=True)
 
 
-def grown(array: np.ndarray, size: int, fill: Any) -> np.ndarray:
+def grown(array: np.ndarray, size: int, fill: float | None) -> np.ndarray:
     """``array`` with room for at least ``size`` series."""
     if len(array) >= size:
         return array

@@ -7,10 +7,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pytsm.data.reading import text
-from pytsm.data.reading.text import Format, Scan
+from pytsm.data.reading.options import Spelling
+from pytsm.data.reading.text import EITHER_WAY, Scan
 
 GROUPING = "[ '\N{RIGHT SINGLE QUOTATION MARK}\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}]"
-EITHER_WAY = r"[-+]?[1-9]\d{0,2}[.,]\d{3}"  # 1,234 is a thousand or one
+BOUND = "(?:[<>]=?|=[<>]|[≤≥＜＞]) *"  # noqa: RUF001
 OTHER = {".": ",", ",": "."}
 INFINITE = "is infinite or too large; correct it, or list it in missing=[...]"
 NOT_A_NUMBER = (
@@ -23,12 +24,18 @@ def _pattern(mark: str) -> str:
     return rf"[-+]?(?:(?:{whole})(?:[{mark}]\d*)?|[{mark}]\d+)(?:e[-+]?\d+)?"
 
 
+def are_bounds(cells: pa.Array) -> np.ndarray:
+    """Which cells are results beyond what was measurable, such as <0.1."""
+    return text.matches(cells, BOUND + r"[-+]?[\d.,][\d.,eE+-]*")
+
+
 class NumberParser:
     """Parses one file's numbers. The first that can be read only one way sets the decimal mark."""
 
-    def __init__(self, format: Format, separator: str, scan: Scan) -> None:
-        self._mark, self._missing = format.decimal, format.missing
-        self._markers = [x for x in format.missing if not isinstance(x, str)]
+    def __init__(self, spelling: Spelling, separator: str, scan: Scan) -> None:
+        self._mark, self._missing = spelling.decimal, spelling.missing
+        self._markers = [x for x in spelling.missing if not isinstance(x, str)]
+        self._bounds = spelling.bounds
         self._separator, self._scan = separator, scan
 
     def strict(self, cells: pa.Array, dtype: type = np.float32) -> np.ndarray:
@@ -42,19 +49,25 @@ class NumberParser:
         return numbers
 
     def complaint(self, cell: object) -> str:
-        if self._mark and text.matches(pa.array([str(cell).strip()]), _pattern(OTHER[self._mark])):
+        """Why this cell is no number, and what to do about it."""
+        word = pa.array([str(cell).strip()])
+        if self._mark and text.matches(word, _pattern(OTHER[self._mark])):
             return f"does not have the decimal mark {self._mark!r} of the other numbers; correct it"
+        if are_bounds(word) and not self._bounds:
+            return (
+                "is not a number; pass bounds=True to read each such result as its bound, "
+                "or list it in missing=[...] to read it as unknown"
+            )
         return NOT_A_NUMBER
 
     def look_whole(self, numerals: pa.Array) -> bool:
-        """Whether all these numbers are short and written without a fraction or an exponent."""
-        return (
-            text.matches(numerals, f"[^{self._mark or '.'}eE]{{1,15}}|(?i:true|false)").all().item()
-        )
+        """Whether all these numbers are written without a fraction or an exponent."""
+        whole = rf"\d+|[^{self._mark or '.'}eE]{{1,15}}|(?i:true|false)"
+        return bool(text.matches(numerals, whole).all())
 
     def fractions(self, cells: pa.Array) -> np.ndarray | None:
         """Floats, if the cells are empty or plain finite numbers, and some have a decimal point."""
-        if self._missing or not pa.types.is_string(cells.type) or not _holds(cells, "."):
+        if self._missing or not pa.types.is_string(cells.type) or not text.holds(cells, "."):
             return None
         if self._mark != "." and self._separator != ",":  # 1.234 may be a thousand
             return None
@@ -69,7 +82,7 @@ class NumberParser:
         """Floats, and a mask of the cells that hold something else, if any do."""
         cells, is_text = text.plain(cells), None
         if pa.types.is_decimal(cells.type):
-            cells = cells.cast(pa.string())
+            cells = cells.cast(pa.string()).cast(pa.float64())  # a direct cast rounds worse
         if pa.types.is_string(cells.type):
             cells, is_text = self._from_text(cells)
         elif pa.types.is_integer(cells.type) or pa.types.is_boolean(cells.type):
@@ -85,6 +98,8 @@ class NumberParser:
         return numbers, is_text if is_text is not None and is_text.any() else None
 
     def _from_text(self, cells: pa.Array) -> tuple[pa.Array, np.ndarray | None]:
+        if self._bounds:
+            cells = self._bare(cells)
         if self._mark is None:
             self._mark = self._find_mark(cells)
         mark = self._mark or "."
@@ -92,7 +107,7 @@ class NumberParser:
         if is_plain and (numbers := text.try_cast(cells, pa.float64())) is not None:
             return numbers, None
         cells = text.without_blanks(cells, self._missing)
-        if not _holds(cells, OTHER[mark]):
+        if not text.holds(cells, OTHER[mark]):
             pointed = cells if mark == "." else pc.replace_substring(cells, mark, ".")
             if (numbers := text.try_cast(pointed, pa.float64())) is not None:
                 return numbers, None
@@ -105,33 +120,31 @@ class NumberParser:
         numbers = text.without(pc.replace_substring(digits, mark, "."), ~valid).cast(pa.float64())
         return numbers.take(places), (text.present(cells) & ~valid)[places]
 
+    def _bare(self, cells: pa.Array) -> pa.Array:
+        """Without the marks of missing values, and without the signs of bounds if those count."""
+        cells = text.without_blanks(cells, self._missing)
+        return pc.replace_substring_regex(cells, f"^{BOUND}", "") if self._bounds else cells
+
     def _find_mark(self, cells: pa.Array) -> str | None:
-        if not _holds(cells, ","):
-            if not _holds(cells, "."):
+        if not text.holds(cells, ","):
+            if not text.holds(cells, "."):
                 return None
             if self._separator != ";" and self._separator != "\t":
                 return "."
         cells = text.without_blanks(cells, self._missing)
         doubtful = text.matches(cells, EITHER_WAY)
         for sample in chain([cells], self._scan() if doubtful.any() else ()):
-            sample = text.without_blanks(text.as_text(sample).unique(), self._missing)
+            if not pa.types.is_string(text.plain(sample).type):  # typed numbers have no mark
+                continue
+            sample = self._bare(text.as_text(sample).unique())
             point, comma = (text.matches(sample, _pattern(mark)) for mark in ".,")
             if (point != comma).any():
                 return "." if point[(point != comma).argmax()] else ","
         if not doubtful.any():
             return None
-        if self._separator != ";" and not _holds(cells.filter(doubtful), ","):
+        if self._separator != ";" and not text.holds(cells.filter(doubtful), ","):
             return "."
         problem = (
             "may have a decimal mark or a thousands separator; pass decimal='.' or decimal=','"
         )
         text.refuse(doubtful, cells, problem)
-
-
-def _holds(cells: pa.Array, character: str) -> bool:
-    """Whether any cell holds this ASCII character, from one pass over the array's bytes."""
-    _, offsets, characters = cells.buffers()
-    if not len(cells) or characters is None:
-        return False
-    first, stop = np.frombuffer(offsets, np.int32)[[cells.offset, cells.offset + len(cells)]]
-    return bool((np.frombuffer(characters, np.uint8)[first:stop] == ord(character)).any())

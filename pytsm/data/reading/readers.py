@@ -1,101 +1,128 @@
 """read_panel and read_visits."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
 
-import numpy as np
+import pandas as pd
 
-from pytsm.data.assembly import Assembly
-from pytsm.data.cells import Cells
 from pytsm.data.panel import Panel
+from pytsm.data.reading.repeats import RepeatCheck, Repeats
 from pytsm.data.reading.rows import RowReader
-from pytsm.data.reading.text import Format
+from pytsm.data.reading.sources import Source
 from pytsm.data.visits import Visits
+
+Result = TypeVar("Result", Panel, Visits)
 
 
 def read_panel(
-    source: Any,
+    source: Source,
     id: str | None = "id",
-    time: str | None = "time",
+    time: str | Sequence[str] | None = "time",
     variable: str | None = None,
     value: str | None = None,
     columns: Sequence[str] | None = None,
     *,
-    static: Any = None,
+    static: Sequence[str] | Source | None = None,
     categorical: Sequence[str] = (),
-    **format: Any,
+    ids: Iterable[object] | None = None,
+    origin: pd.Series | None = None,
+    file_ids: bool = False,
+    repeats: Repeats | None = None,
+    occurrences: bool | None = None,
+    **spelling: Any,
 ) -> Panel:
-    """Reads a long table (``variable`` and ``value``) or a wide one (``columns``) as a Panel.
+    """Reads a long table (``variable`` and ``value``) or a wide one (``columns``).
 
-    ``source`` is a CSV, TSV or Parquet file, a glob, a folder, a pandas, Polars or Arrow table,
-    or a list of them. Rows may stand in any order. Repeated measurements are averaged.
+    Args:
+        source: A CSV, TSV, Parquet or Excel file, a glob, a folder, a pandas, Polars or Arrow
+            table, or a list of them. Rows may stand in any order.
+        id: The column of series ids; None for one series.
+        time: The column of numbers, dates or durations, or a date's and a clock time's columns.
+            None if a wide table's rows are the steps.
+        variable: A long table's column of variable names.
+        value: A long table's column of values.
+        columns: The variables to read, in this order. By default all, and a long table's sorted.
+        static: A list of columns with one value a series, or a table of them with the id column.
+        categorical: Static columns whose numbers stand for categories.
+        ids: The series to give, in this order. One without rows is kept, with no steps.
+        origin: A Series of times by id, such as admissions. Times then count from it.
+        file_ids: Takes each file for a series, and its name for the id.
+        repeats: How to merge values that share a series, a time and a variable. By default a
+            few are averaged, and those that suggest a wrong ``id`` or ``time`` raise an error.
+        occurrences: Whether a long table's code without a value is kept, as a variable that is 1.
+        spelling: ``decimal``, ``dayfirst``, ``time_format``, ``timezone``, ``missing``,
+            ``bounds``, ``skip_incomplete``, ``encoding``, ``separator``, ``header``, ``sheet``.
 
-    id: the column of series ids; None for one series.
-    time: the column of numbers, dates or durations; None if a wide table's rows are the steps.
-    columns: the variables to read, in this order. By default all, and a long table's sorted.
-    static: a list of columns with one value a series, or a table of them with the column ``id``.
-    categorical: static columns whose numbers stand for categories.
-    format: ``decimal``, ``dayfirst``, ``time_format``, ``timezone``, ``missing``, ``encoding``.
+    Returns:
+        A Panel with a row for each series.
+
+    Example:
+        >>> panel = pytsm.read_panel("labs.csv", "patient", "taken", "test", "result")
     """
-    reader = panel_reader(source, id, time, variable, value, columns, static, categorical, format)
-    times, cells, ids, lengths, variables = _assemble(reader, sparse=False)
-    return Panel._of_series(
-        times,
-        cells,
-        ids,
-        lengths,
-        variables=variables,
-        timezone=reader.zone,
-        **reader.series_fields(),
+    check_layout(variable, value)
+    reader = RowReader(
+        source,
+        id,
+        time,
+        variable,
+        value,
+        columns,
+        static=static,
+        categorical=categorical,
+        ids=ids,
+        origin=origin,
+        file_ids=file_ids,
+        occurrences=occurrences,
+        **spelling,
     )
+    return assemble(Panel, reader, repeats)
 
 
 def read_visits(
-    source: Any,
+    source: Source,
     id: str = "id",
-    time: str = "time",
+    time: str | Sequence[str] = "time",
     code: str = "code",
-    *,
-    static: Any = None,
-    categorical: Sequence[str] = (),
-    **format: Any,
+    **options: Any,
 ) -> Visits:
     """Reads a table with a row for each code given to a patient at a time.
 
-    A patient's rows with one time make a visit, in which a repeated code counts once. Codes are
-    text. A row without a code makes an empty visit, and one with only an id a patient without
-    visits. The other arguments are those of ``read_panel``.
+    A patient's rows with one time make a visit, in which a repeated code counts once. A row
+    without a code makes an empty visit, and one with only an id a patient without visits.
+
+    Args:
+        source: As for :func:`read_panel`, like ``id`` and ``time``.
+        code: The column of codes, which are read as text.
+        options: ``static``, ``categorical``, ``ids``, ``origin``, ``file_ids`` and the
+            ``spelling`` options of :func:`read_panel`.
+
+    Returns:
+        Visits with a row for each patient.
+
+    Example:
+        >>> visits = pytsm.read_visits("claims.csv", "patient", "date", "diagnosis")
     """
-    reader = RowReader(source, id, time, code, None, None, static, categorical, Format(**format))
-    times, cells, ids, lengths, codes = _assemble(reader, sparse=True)
-    return Visits._of_series(
-        times, cells, ids, lengths, codes=codes, timezone=reader.zone, **reader.series_fields()
-    )
+    reader = RowReader(source, id, time, code, None, None, occurrences=True, **options)
+    return assemble(Visits, reader, "mean")
 
 
-def panel_reader(
-    source: Any,
-    id: str | None,
-    time: str | None,
-    variable: str | None,
-    value: str | None,
-    columns: Sequence[str] | None,
-    static: Any,
-    categorical: Sequence[str],
-    format: dict[str, Any],
-) -> RowReader:
+def check_layout(variable: str | None, value: str | None) -> None:
     if (variable is None) != (value is None):
         raise ValueError("a long table needs both variable= and value=; a wide one takes columns=")
-    spelling = Format(**format)
-    return RowReader(source, id, time, variable, value, columns, static, categorical, spelling)
 
 
-def _assemble(
-    reader: RowReader, sparse: bool
-) -> tuple[np.ndarray, Cells, np.ndarray, np.ndarray, tuple[str, ...]]:
-    assembly = Assembly()
+def assemble(result: type[Result], reader: RowReader, repeats: Repeats | None) -> Result:
+    """Reads all rows into a Panel or Visits."""
+    merging = RepeatCheck(reader, repeats)
+    assembly = merging.new_assembly()
     for _, rows, _ in reader.read():
+        merging.note_rows(rows)
         rows.add_to(assembly)
-    ids, (variables, places) = reader.ids(), reader.variables()
-    times, cells, lengths = assembly.finish(len(ids), places, reader.time_type, sparse)
-    return times, cells, ids, lengths, variables
+    ids, (columns, places) = reader.ids(), reader.variables()
+    times, cells, lengths = assembly.finish(
+        len(ids), places, reader.time_type, len(columns), sparse=result is Visits
+    )
+    merging.note_merged(assembly)
+    merging.check()
+    fields = reader.series_fields() | {"codes" if result is Visits else "variables": columns}
+    return result.of_series(times, cells, ids, lengths, timezone=reader.zone, **fields)

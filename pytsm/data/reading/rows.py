@@ -1,42 +1,42 @@
-"""Turns a source into batches of numbered rows, for all the readers."""
+"""Turns a source into batches of numbered rows, for all the readers of series."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from pytsm.data import names
 from pytsm.data.assembly import Assembly
 from pytsm.data.reading import text
+from pytsm.data.reading.cohort import NO_ID, Cohort
 from pytsm.data.reading.cursor import Cursor
 from pytsm.data.reading.dates import Times
-from pytsm.data.reading.ids import Numbering, grown, id_array, is_typed_text
-from pytsm.data.reading.sources import open_tables
+from pytsm.data.reading.ids import grown
+from pytsm.data.reading.options import Spelling
+from pytsm.data.reading.sources import Source, open_tables
 from pytsm.data.reading.static import StaticColumn, static_columns
-from pytsm.data.reading.table import Table
-from pytsm.data.reading.text import Format
+from pytsm.data.reading.variables import Variables
 from pytsm.data.sequences import new_numbering
 
 
-class Rows(NamedTuple):
+class NumberedRows(NamedTuple):
     series: np.ndarray
     times: np.ndarray
     values: np.ndarray  # [rows, variables] of a wide table, [rows] of a long one
-    columns: np.ndarray | None  # a long table's variables
+    slots: np.ndarray | None  # a long table's variables
 
-    def take(self, rows: np.ndarray) -> "Rows":
-        columns = None if self.columns is None else self.columns[rows]
-        return Rows(self.series[rows], self.times[rows], self.values[rows], columns)
+    def take(self, rows: np.ndarray) -> "NumberedRows":
+        slots = None if self.slots is None else self.slots[rows]
+        return NumberedRows(self.series[rows], self.times[rows], self.values[rows], slots)
 
     def add_to(self, assembly: Assembly) -> None:
-        if self.columns is None:
+        if self.slots is None:
             assembly.add_rows(self.series, self.times, self.values)
         else:
-            assembly.add_cells(self.series, self.times, self.columns, self.values)
+            assembly.add_cells(self.series, self.times, self.slots, self.values)
 
 
 class RowReader:
@@ -44,203 +44,251 @@ class RowReader:
 
     Codes are a ``variable`` without a ``value``. What is common to all rows is known once they
     have been read: the ids, the variables, the kind of time and the static features.
+    The arguments are those of ``read_panel``.
     """
 
     def __init__(
         self,
-        source: Any,
+        source: Source,
         id: str | None,
-        time: str | None,
-        variable: str | None,
-        value: str | None,
-        columns: Sequence[str] | None,
-        static: Any,
-        categorical: Sequence[str],
-        format: Format,
+        time: str | Sequence[str] | None,
+        variable: str | None = None,
+        value: str | None = None,
+        columns: Sequence[str] | None = None,
+        *,
+        static: Sequence[str] | Source | None = None,
+        categorical: Sequence[str] = (),
+        ids: Iterable[object] | None = None,
+        origin: pd.Series | None = None,
+        file_ids: bool = False,
+        occurrences: bool | None = None,
+        **spelling: Any,
     ) -> None:
-        self._id, self.time, self._format = id, time, format
+        self.spelling = Spelling(**spelling)
+        self.id = (id or "id") if file_ids else id
+        self.time = () if time is None else names.distinct(time, "time")
+        self._cohort = Cohort(self.id, ids, origin)
         self._categorical = names.distinct(categorical, "categorical")
         self._static_source = None if _names_columns(static) else static
-        self._static_names = (
-            names.distinct(static or (), "static") if _names_columns(static) else ()
-        )
-        self._static = (
-            [] if self._static_source is not None else self._collectors(self._static_names)
-        )
-        keys = [name for name in (id, time, variable, value) if name is not None]
+        self.static_names: tuple[str, ...] = ()
+        self._static: list[StaticColumn] = []
+        if self._static_source is None:
+            self.static_names = names.distinct(static or (), "static")
+            self._static = static_columns(self.static_names, self._categorical)
+
+        keys = [name for name in (self.id, *self.time, variable, value) if name is not None]
         columns = None if columns is None else names.distinct(columns, "columns")
         wide = columns if variable is None and columns else ()
-        self.tables = open_tables(source, [*keys, *wide], format.encoding)
-        if variable is None and columns is None:
-            columns = self._other_columns([*keys, *self._static_names])
-            if sorted(map(names.fold, columns)) == ["value", "variable"]:
+        self.tables = open_tables(
+            source, [*keys, *wide], self.spelling, self.id if file_ids else None
+        )
+        self._all_others = variable is None and columns is None
+        if self._all_others:
+            columns = self._other_columns([*keys, *self.static_names])
+            if {"variable", "value"} <= set(map(names.fold, columns)):
                 variable, value, columns = "variable", "value", None
         if columns is not None and not columns:
             raise ValueError(f"{self.tables[0].name} has no column of values to read")
-        if variable is not None and time is None:
+        if variable is not None and not self.time:
             raise ValueError("a long table needs time=, to tell which rows make one step")
-        self._variable, self._value, self._columns = variable, value, columns
-        self._values = [value] if value else [] if variable else list(columns or ())
+        if variable is None and occurrences:
+            raise ValueError("occurrences= is for a long table; name its variable= and value=")
+        self.variable, self.value, self._occurrences = variable, value, occurrences
+        self.value_columns = [value] if value else [] if variable else list(columns or ())
+        self._variables = Variables(None if variable is None else columns, occurrences)
         for table in self.tables:
-            places = table.find([*keys, *self._static_names, *wide])
+            places = table.find([*keys, *self.static_names, *wide])
             if len(set(places)) < len(places):
                 twice = table.header[max(places, key=places.count)]
                 raise ValueError(f"the column {twice!r} is given two roles; name it once")
 
-        self.series, self._variables = Numbering(), Numbering()
-        self._variables.add(pa.array(columns or (), pa.string()))
-        self._text_ids = False
-        self._rows_seen = np.empty(0, np.int64)
+        self._first_times: Times | None = None
         self.time_type: np.dtype | None = None
         self.zone: str | None = None
-
-    def _collectors(self, columns: Sequence[str]) -> list[StaticColumn]:
-        return static_columns(columns, self._categorical)
+        self.times_of_day = True  # until a time shows that it is no reading of a clock
 
     def _other_columns(self, used: Sequence[str]) -> tuple[str, ...]:
         """In order of appearance; each file must have them all."""
-        found: dict[str, str] = {}
+        found: list[str] = []
         for table in self.tables:
-            taken = {table.header[place].strip() for place in table.find(used)}
-            fresh = [name for name in table.named_columns() if name not in taken]
-            places = names.positions(fresh, list(found))
-            found |= {name: name for name, place in zip(fresh, places, strict=True) if place < 0}
-        return tuple(found)
+            fresh = table.other_columns(used)
+            places = names.positions(fresh, found)
+            found += [name for name, place in zip(fresh, places, strict=True) if place < 0]
+        return tuple(dict.fromkeys(found))
 
     @property
-    def width(self) -> int:
-        """The values in a row."""
-        return max(len(self._values), 1)
+    def keys(self) -> list[str]:
+        """The columns of ids and of variables."""
+        return [name for name in (self.id, self.variable) if name is not None]
 
-    def read(self, rows: int | None = None) -> Iterator[tuple[Cursor, Rows, np.ndarray]]:
-        """Each batch's cursor, its rows that make steps, and the mask that picked them."""
-        self._rows_seen = np.empty(0, np.int64)
-        for cursor in self._cursors(self._values, self.time, rows):
-            series = self._keys(cursor)
-            columns = None if self._variable is None else self._number_variables(cursor)
-            if self._variable is None:
-                values = cursor.numbers(self._values)
-                has_data = None
-            elif self._value is None:
-                assert columns is not None
-                has_data = columns >= 0
-                values = np.where(has_data, np.float32(1), np.float32("nan"))
+    def read(
+        self, rows: int | None = None, also: Sequence[str] = ()
+    ) -> Iterator[tuple[Cursor, NumberedRows, np.ndarray]]:
+        """Each batch's cursor, its rows that make steps, and the mask that picked them.
+
+        The cursor ``also`` holds those columns.
+        """
+        counter = _StepCounter()
+        for cursor in self._cursors(self.value_columns, self.time, rows, also):
+            series = self._series(cursor)
+            if self.variable is None:
+                batch, kept = self._wide(cursor, series, counter)
             else:
-                assert columns is not None
-                unwanted = columns < 0 if self._columns else None
-                values = cursor.numbers(self._values, unwanted)[:, 0]
-                has_data = values == values
-                self._require(cursor, self._variable, has_data & (columns < 0))
-            times = self._count(cursor, series) if self.time is None else cursor.times(self.time)
-            if has_data is None:  # a wide row's values matter only if it lacks an id or a time
-                has_data = (series < 0) | ~times.known
-                has_data[has_data] = ~np.isnan(values[has_data]).all(axis=1)
-            self._require(cursor, self._id, has_data & (series < 0))
-            self._require(cursor, self.time, has_data & ~times.known)
-            kept = has_data if self._value else times.known & (series >= 0)
-            batch = Rows(series, times.values, values, columns)
-            if kept.any():
-                self._note_kind(cursor, times)
+                batch, kept = self._long(cursor, series)
             yield cursor, batch if kept.all() else batch.take(kept), kept
 
     def survey(self, rows: int) -> tuple[np.ndarray, int]:
-        """Reads all but times and values. Gives each series' last row, and the number of rows."""
+        """Finds the ids and variables. Gives each series' last row, and the number of rows."""
         last, total = np.empty(0, np.int64), 0
-        for cursor in self._cursors([], None, rows):
-            series = self._keys(cursor)
-            if self._variable is not None:
-                self._number_variables(cursor)
-            last = grown(last, len(self.series), 0)
+        values, time = (self.value_columns, self.time) if self._occurrences else ([], ())
+        for cursor in self._cursors(values, time, rows):
+            series = self._series(cursor)
+            if self._occurrences:
+                self._long(cursor, series)
+            elif self.variable is not None:
+                self._codes(cursor)
+            last = grown(last, len(self._cohort), 0)
             np.maximum.at(last, series[series >= 0], total + np.flatnonzero(series >= 0))
             total += cursor.size
-        return last[: len(self.series)], total
+        return last[: len(self._cohort)], total
 
-    def _cursors(self, values: list[str], time: str | None, rows: int | None) -> Iterator[Cursor]:
-        keys = [name for name in (self._id, self._variable) if name is not None]
+    def _cursors(
+        self, values: list[str], time: Sequence[str], rows: int | None, also: Sequence[str] = ()
+    ) -> Iterator[Cursor]:
+        numbers = [*values, *self.static_names]
         for table in self.tables:
-            yield from Cursor(table, self._format, keys, [*values, *self._static_names], time, rows)
+            yield from Cursor(table, self.spelling, [*self.keys, *also], numbers, time, rows)
 
-    def _keys(self, cursor: Cursor) -> np.ndarray:
-        """Each row's series, or -1. Notes the row's static features."""
-        if self._id is None:
-            series = np.repeat(self.series.add(pa.array(["0"])), cursor.size)
-        else:
-            self._text_ids |= is_typed_text(cursor.table, cursor[self._id])
-            keys, places = cursor.keys(self._id, text.ABSENT)
-            series = self.series.add(keys)[places]
+    def _series(self, cursor: Cursor) -> np.ndarray:
+        """Each row's series. Notes the row's static features."""
+        series = self._cohort.series(cursor)
         for column in self._static:
             column.add(cursor, series)
         return series
 
-    def _number_variables(self, cursor: Cursor) -> np.ndarray:
-        assert self._variable is not None
-        absent = text.ABSENT if self._value else [*text.UNKNOWN, *map(str, self._format.missing)]
-        keys, places = cursor.keys(self._variable, absent)
-        return (self._variables.find if self._columns else self._variables.add)(keys)[places]
+    def _wide(
+        self, cursor: Cursor, series: np.ndarray, counter: "_StepCounter"
+    ) -> tuple[NumberedRows, np.ndarray]:
+        try:
+            values = cursor.numbers(self.value_columns)
+        except ValueError as error:
+            if not self._all_others:
+                raise
+            raise ValueError(
+                f"{error}. If that column is no variable, name the variables in columns=, or a "
+                "long table's variable= and value=, or a date and a clock time in time=[...]"
+            ) from None
+        times = cursor.times() if self.time else counter.next_steps(series)
+        kept = times.known & (series >= 0)
+        has_data = ~kept  # a row's values matter here only if it lacks an id or a time
+        has_data[has_data] = ~np.isnan(values[has_data]).all(axis=1)
+        self._require_keys(cursor, series, times, has_data)
+        return NumberedRows(series, self._on_our_clock(cursor, times, kept), values, None), kept
 
-    def _count(self, cursor: Cursor, series: np.ndarray) -> Times:
-        """Without a column of times, a series' rows are its steps 0, 1, 2 and so on."""
-        self._rows_seen = seen = grown(self._rows_seen, len(self.series) + 1, 0)
-        counts = seen[series + 1] + pd.Series(series).groupby(series).cumcount().to_numpy()
-        np.maximum.at(seen, series + 1, counts + 1)
-        return Times(counts, np.ones(cursor.size, bool), None)
+    def _long(self, cursor: Cursor, series: np.ndarray) -> tuple[NumberedRows, np.ndarray]:
+        assert self.variable is not None
+        codes = self._codes(cursor)
+        coded, times = codes >= 0, cursor.times()
+        if self.value is None:
+            values = np.full(cursor.size, np.nan, np.float32)
+        else:
+            values = cursor.numbers([self.value], ~coded if self._variables.chosen else None)[:, 0]
+        has_value = values == values
+        cursor.require(self.variable, has_value & ~coded)
+        has_data = coded if self._occurrences else has_value & coded
+        self._require_keys(cursor, series, times, has_data)
+        slots = self._variables.slots(codes, has_value, coded & times.known)
+        kept = times.known & (series >= 0)
+        if self.value is not None:  # without values, a row without a code is an empty visit
+            kept &= has_data
+        if self._occurrences:
+            values = np.where(has_data & ~has_value, np.float32(1), values)
+        return NumberedRows(series, self._on_our_clock(cursor, times, kept), values, slots), kept
 
-    def _require(self, cursor: Cursor, column: str | None, lacking: np.ndarray) -> None:
-        if column is not None and lacking.any():
-            problem = "is missing, though the row holds data; fill it in or remove the row"
-            raise cursor.error(int(lacking.argmax()), column, f"the cell {problem}")
+    def _codes(self, cursor: Cursor) -> np.ndarray:
+        assert self.variable is not None
+        absent = text.ABSENT if self.value else [*text.UNKNOWN, *map(str, self.spelling.missing)]
+        codes, places = cursor.distinct(self.variable, absent)
+        if not self._occurrences:  # the diagnoses 250 and 250.0 differ
+            codes = text.without_point_zero(codes)
+        return self._variables.number(codes)[places]
 
-    def _note_kind(self, cursor: Cursor, times: Times) -> None:
-        kind = times.values.dtype
-        if self.time_type is None:
-            self.time_type, self.zone = kind, times.zone
-        elif {kind.kind, self.time_type.kind} == {"i", "f"}:
-            self.time_type = np.dtype(float)
-        elif kind != self.time_type or (times.zone is None) != (self.zone is None):
+    def _require_keys(
+        self, cursor: Cursor, series: np.ndarray, times: Times, has_data: np.ndarray
+    ) -> None:
+        if self.id is not None:
+            cursor.require(self.id, has_data & (series == NO_ID))
+        if not times.known.all():
+            self.take_timeless(cursor, series, ~times.known & (series != NO_ID), has_data)
+
+    def take_timeless(
+        self, cursor: Cursor, series: np.ndarray, rows: np.ndarray, has_data: np.ndarray
+    ) -> None:
+        """Deals with a batch's ``rows`` that have an id and no time."""
+        cursor.require(self.time[0], rows & has_data & (series >= 0))
+
+    def _on_our_clock(self, cursor: Cursor, times: Times, kept: np.ndarray) -> np.ndarray:
+        """The times as the result holds them. Notes their kind, which all batches must share."""
+        if not times.known.any():
+            return times.values
+        self._first_times = self._first_times or times
+        if not times.is_like(self._first_times):
             raise cursor.error(
                 int(times.known.argmax()),
-                str(self.time),
+                self.time[0],
                 "the time is of another kind than those before it; use only numbers or only dates, "
                 "and pass timezone= if only some dates have a UTC offset",
             )
+        self.times_of_day &= times.of_day and not np.any(times.values[kept].astype("m8[D]"))
+        times = self._cohort.since_origin(cursor, times, kept)
+        if self.time_type is None:
+            self.time_type, self.zone = times.values.dtype, times.zone
+        self.time_type = np.result_type(self.time_type, times.values.dtype)
+        return times.values
+
+    def refuse_lost_codes(self) -> None:
+        self._variables.refuse_lost_codes(self.tables[0].name)
 
     def ids(self) -> np.ndarray:
-        if not len(self.series):
+        if not len(self._cohort):
             raise ValueError(f"{self.tables[0].name} has no rows of data")
-        return id_array(pa.array(self.series.keys()), self._text_ids)
+        return self._cohort.ids()
 
     def variables(self) -> tuple[tuple[str, ...], np.ndarray]:
-        """Their names, and the place among them of each number that ``read`` gave."""
-        if self._columns:
-            return self._columns, np.arange(len(self._columns))
-        if self._value and not len(self._variables):
+        """Their names, and the place among them of each slot or column that ``read`` gave."""
+        if self.variable is None:
+            return tuple(self.value_columns), np.arange(len(self.value_columns))
+        variables, places = self._variables.finish()
+        if self.value and not variables:
             raise ValueError(f"{self.tables[0].name} has no measurements")
-        return self._variables.sorted()
+        return variables, places
 
-    def series_fields(self) -> dict[str, Any]:
-        """What a Panel or Visits holds about its series, beside their ids."""
-        count = len(self.series)
+    def static_features(self) -> tuple[np.ndarray, tuple[str, ...]]:
+        """float32 [series, features], and the features' names."""
+        count = len(self._cohort)
         columns = self._static if self._static_source is None else self._read_static_table()
         parts = [column.finish(count) for column in columns]
         values = np.hstack([np.empty((count, 0), np.float32), *(values for values, _ in parts)])
-        labels = names.distinct([label for _, labels in parts for label in labels], "static")
-        return {
-            "_static": values,
-            "static_names": labels,
-            "numbering": new_numbering(self._id, count),
-        }
+        return values, names.distinct([label for _, labels in parts for label in labels], "static")
+
+    def series_fields(self) -> dict[str, Any]:
+        """What a Panel or Visits holds about its series, beside their ids."""
+        values, labels = self.static_features()
+        numbering = new_numbering(self.id, len(values))
+        return {"_static": values, "static_names": labels, "numbering": numbering}
 
     def _read_static_table(self) -> list[StaticColumn]:
-        if self._id is None:
+        if self.id is None:
             raise ValueError("a table of static features needs id=, to match its rows")
-        tables: list[Table] = open_tables(self._static_source, [self._id], self._format.encoding)
-        key = tables[0].header[tables[0].find([self._id])[0]].strip()
-        features = [name for name in tables[0].named_columns() if name != key]
-        columns, found = self._collectors(features), np.zeros(len(self.series) + 1, bool)
+        spelling = self.spelling.for_another_table()
+        tables = open_tables(self._static_source, [self.id], spelling)
+        features = tables[0].other_columns([self.id])
+        columns = static_columns(features, self._categorical)
+        found = np.zeros(len(self._cohort) + 1, bool)
         for table in tables:
-            for cursor in Cursor(table, self._format, [self._id], features):
-                keys, places = cursor.keys(self._id, text.ABSENT)
-                series = self.series.find(keys)[places]
+            for cursor in Cursor(table, spelling, [self.id], features):
+                keys, places = cursor.ids(self.id)
+                series = self._cohort.find(keys)[places]
                 found[series] = True
                 for column in columns:
                     column.add(cursor, series)
@@ -252,7 +300,21 @@ class RowReader:
         return columns
 
 
-def _names_columns(static: Any) -> bool:
+class _StepCounter:
+    """Without a column of times, a series' rows are its steps 0, 1, 2 and so on."""
+
+    def __init__(self) -> None:
+        self._seen = np.empty(0, np.int64)
+
+    def next_steps(self, series: np.ndarray) -> Times:
+        owners = np.maximum(series, -1) + 1  # 0 takes the rows of no series
+        self._seen = grown(self._seen, owners.max() + 1, 0)
+        steps = self._seen[owners] + pd.Series(owners).groupby(owners).cumcount().to_numpy()
+        np.maximum.at(self._seen, owners, steps + 1)
+        return Times(steps, np.ones(len(series), bool))
+
+
+def _names_columns(static: object) -> bool:
     """Whether ``static`` names columns of the source, and is not a table of its own."""
     if isinstance(static, str):
         return not Path(static).expanduser().exists() and not set(static) & {".", "*", os.sep}

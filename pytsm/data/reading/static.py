@@ -6,8 +6,10 @@ import numpy as np
 import pandas as pd
 
 from pytsm.data import arrays, names
-from pytsm.data.reading.cursor import Cursor, Verdict
+from pytsm.data.reading import text
+from pytsm.data.reading.cursor import Cursor
 from pytsm.data.reading.ids import grown
+from pytsm.data.reading.kinds import ColumnKind
 
 MAX_CATEGORIES = 1000
 
@@ -16,20 +18,20 @@ class StaticColumn:
     """A series' rows may repeat its value or leave it out, but not contradict it."""
 
     def __init__(self, name: str, categorical: bool) -> None:
-        self._name, self._categorical = name, categorical
-        self._verdict = Verdict(name, "categorical")
+        self._name, self._kind = name, ColumnKind(name, "categorical", categorical)
         self._texts, self._numbers = np.empty(0, object), np.empty(0)
+        self._says_na = np.empty(0, bool)
 
     def add(self, cursor: Cursor, series: np.ndarray) -> None:
         """Rows whose series is -1 are ignored."""
-        cells = cursor.mixed(self._name, self._categorical)
-        if not self._categorical:
-            self._verdict.note(cells)
+        cells = self._kind.read(cursor)
         self._reserve(series.max() + 1)
-        texts = cells.texts.to_numpy(zero_copy_only=False)
+        texts = text.without_point_zero(cells.texts).to_numpy(zero_copy_only=False)
         pairs = pd.unique(series.astype(np.int64) * len(texts) + cells.places)
         owners, places = np.divmod(pairs, len(texts))
-        known = (owners >= 0) & pd.notna(texts)[places]
+        says_na = (texts == "NA")[places]
+        self._says_na[owners[says_na & (owners >= 0)]] = True
+        known = (owners >= 0) & pd.notna(texts)[places] & ~says_na
         owners, places = owners[known], places[known]
         texts, numbers = texts[places], cells.numbers[places]
         # A cell like "none" is a category among words, and a gap among numbers.
@@ -51,14 +53,17 @@ class StaticColumn:
     def _reserve(self, count: int) -> None:
         self._texts = grown(self._texts, count, None)
         self._numbers = grown(self._numbers, count, np.nan)
+        self._says_na = grown(self._says_na, count, False)
 
     def finish(self, count: int) -> tuple[np.ndarray, list[str]]:
         """One feature, or one named ``column=category`` for each category."""
         self._reserve(count)
-        if not self._categorical and not self._verdict.is_text():
+        if not self._kind.is_text():
             values = arrays.as_values(self._numbers[:count, None], self._name)
             arrays.refuse_infinite(values, self._name)
             return values, [self._name]
+        if self._kind.na_is_a_word():
+            self._texts[self._says_na & pd.isna(self._texts)] = "NA"
         codes, categories = pd.factorize(self._texts[:count], sort=True)
         if len(categories) > MAX_CATEGORIES:
             raise ValueError(

@@ -1,0 +1,144 @@
+"""Finds a text file's separator, its header and its first row of data, from its first lines."""
+
+import csv
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from pytsm.data import names
+from pytsm.data.reading.options import Spelling
+from pytsm.data.reading.text import BLANK
+
+SEPARATORS = ";\t|,"  # a tie goes to the earlier, since commas also stand in numbers
+NUMERAL = re.compile(r"\s*[<>]?[-+]?[.,]?\d[-+\d.,:/ TZe]*", re.IGNORECASE)  # a number or a date
+MOST_UNIT_ROWS = 3
+
+
+class Record(NamedTuple):
+    line: int  # its last, counting from 1
+    cells: list[str]
+
+
+class Head(NamedTuple):
+    separator: str
+    names: list[str]
+    lines: int  # before the first row of data
+
+
+def find_head(source: str, lines: list[str], expected: Sequence[str], spelling: Spelling) -> Head:
+    """The header is the first row that holds the ``expected`` names."""
+    samples = {mark: list(_records(lines, mark)) for mark in spelling.separator or SEPARATORS}
+    separator = max(samples, key=lambda mark: _rows_alike(samples[mark]))
+    header: Record | None = None
+    if not samples[separator]:
+        raise ValueError(f"{source} has no header and no rows")
+    if spelling.header is True:
+        header = samples[separator][0]
+    elif spelling.header is not None:
+        width = len(samples[separator][0].cells)
+        given = spelling.header or [f"x{place}" for place in range(width)]
+        header = Record(0, list(names.distinct(given, "header")))
+    elif named := _named_header(samples, expected):
+        separator, header = named
+    else:
+        header = _likely_header(samples[separator])
+    body = [row for row in samples[separator] if header is None or row.line > header.line]
+    if spelling.separator is None and _parted_by_spaces(header, body):
+        raise ValueError(
+            f"{source} seems to have spaces between its columns; pass separator=' ', "
+            "or separator=',' if it is one column"
+        )
+    if header is None:
+        raise ValueError(
+            f"{source} has no header: a row that names each column. Give the names with "
+            "header=[...], or pass header=True if its first row does hold them"
+        )
+    units = _unit_rows(body) if expected and not spelling.header else []
+    # A separator may end the header's line or the others' alone.
+    columns, width = header.cells, _usual_width(body) or len(header.cells)
+    if not any(is_filled(row.cells[min(width, len(columns)) :]) for row in [header, *body]):
+        columns = (columns + [""] * width)[:width]
+    return Head(separator, columns, [header, *units][-1].line)
+
+
+def is_filled(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
+
+
+def _records(lines: list[str], separator: str) -> Iterator[Record]:
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    with suppress(csv.Error):  # under the wrong separator a wide line is one overlong cell
+        yield from (Record(reader.line_num, cells) for cells in reader if is_filled(cells))
+
+
+def _usual_width(records: list[Record]) -> int:
+    return Counter(len(row.cells) for row in records).most_common(1)[0][0] if records else 0
+
+
+def _rows_alike(records: list[Record]) -> int:
+    """How many rows a separator splits into the same number of cells."""
+    widths = Counter(len(record.cells) for record in records)
+    count = max((count for width, count in widths.items() if width > 1), default=0)
+    return count if 2 * count > widths[1] else 0
+
+
+def _named_header(
+    samples: dict[str, list[Record]], expected: Sequence[str]
+) -> tuple[str, Record] | None:
+    wanted = set(map(names.fold, expected))
+    for separator, records in samples.items() if wanted else ():
+        for place, record in enumerate(records):
+            if len(record.cells) < max(len(wanted), 2):
+                continue
+            if wanted <= set(map(names.fold, record.cells)):
+                # A title could hold one name by chance, as in "Time,12:00".
+                as_wide = len(record.cells) >= _usual_width(records[place:]) - 1
+                is_title = len(record.cells) == 2 and NUMERAL.fullmatch(record.cells[1])
+                if len(wanted) > 1 or (as_wide and record.cells[1].strip() and not is_title):
+                    return separator, record
+    return None
+
+
+def _likely_header(records: list[Record]) -> Record | None:
+    """The first row that names all that the later rows fill, unless it looks like data."""
+    later = records[len(records) // 2 :]
+    used = {at for _, cells in later for at, cell in enumerate(cells) if cell.strip()}
+    used = used - {0} or used  # row numbers may lack a name
+    for record in records:
+        if all(at < len(record.cells) and record.cells[at].strip() for at in used):
+            numerals = [cell.strip() for cell in record.cells if NUMERAL.fullmatch(cell)]
+            # pandas names columns 0, 1, 2, and people name them by year.
+            first = int(numerals[0]) if len(numerals) > 1 and numerals[0].isdecimal() else -1
+            counts_up = numerals == [str(first + step) for step in range(len(numerals))]
+            is_names = counts_up and (first == 0 or first >= 1000) and record is records[0]
+            return record if is_names or 2 * len(numerals) <= len(used) else None
+    return None
+
+
+def _parted_by_spaces(header: Record | None, body: list[Record]) -> bool:
+    if _usual_width(body) != 1 or (header is not None and header.line == 0):
+        return False
+    rows = [row.cells[0].split() for row in [*filter(None, [header]), *body]]
+    return len({len(row) for row in rows[len(rows) // 2 :]}) == 1 and (
+        len(rows[0]) == len(rows[-1]) > 1 and any(map(NUMERAL.fullmatch, rows[-1]))
+    )
+
+
+def _unit_rows(body: list[Record]) -> list[Record]:
+    """The first rows, if they hold words where all others hold numbers, and nothing elsewhere."""
+
+    def words(row: Record) -> set[int]:
+        return {at for at, cell in enumerate(row.cells) if cell.strip().lower() not in BLANK}
+
+    def numerals(row: Record) -> set[int]:
+        return {at for at, cell in enumerate(row.cells) if NUMERAL.fullmatch(cell)}
+
+    count = next((place for place, row in enumerate(body) if numerals(row)), 0)
+    if not 0 < count <= MOST_UNIT_ROWS:
+        return []
+    numeric = set().union(*map(numerals, body[count:]))
+    textual = set().union(*(words(row) for row in body[count:])) - numeric
+    are_units = len(numeric) > 1 and not any(words(row) & textual for row in body[:count])
+    return body[:count] if are_units and words(body[0]) else []

@@ -1,0 +1,150 @@
+"""The one rule for rows that share a series, a time and a variable.
+
+A few such rows are repeated measurements, and are averaged. Where they suggest that the id or the
+time is incomplete, the source is refused, unless the caller says how to merge them.
+"""
+
+from typing import Literal, NoReturn
+
+import numpy as np
+import pandas as pd
+
+from pytsm.data import clock, names
+from pytsm.data.assembly import Assembly
+from pytsm.data.reading import text
+from pytsm.data.reading.dates import HOUR, look_like_times
+from pytsm.data.reading.rows import NumberedRows, RowReader
+
+Repeats = Literal["mean", "last", "sum"]
+MOST_SHARE, MOST_ROWS = 0.1, 20
+CELL = ["series", "time", "slot"]
+TO_MERGE = "If they are repeated measurements, pass repeats='mean', 'last' or 'sum'"
+TO_KEEP = "If the times count from a start, and not from midnight, pass time_format='duration'"
+
+
+class RepeatCheck:
+    """Watches what a reader gives and what its assemblies merge."""
+
+    def __init__(self, reader: RowReader, repeats: Repeats | None) -> None:
+        if repeats not in (None, "mean", "last", "sum"):
+            raise ValueError(f"repeats must be 'mean', 'last' or 'sum', not {repeats!r}")
+        self._reader, self._repeats = reader, repeats
+        self._clashes: list[pd.DataFrame] = []  # CELL and "rows", where merged values differed
+        self._measurements = 0
+        self._latest: pd.Series | None = None  # the last time of each series and variable
+        self._went_back = self._jumped = False
+
+    def new_assembly(self) -> Assembly:
+        return Assembly(self._repeats or "mean", notes_clashes=self._repeats is None)
+
+    def note_rows(self, rows: NumberedRows) -> None:
+        """Takes each batch, in the source's order."""
+        self._measurements += int(np.count_nonzero(rows.values == rows.values))
+        if self._reader.times_of_day and len(rows.series):
+            slots = 0 if rows.slots is None or self._reader.value is None else rows.slots
+            times = pd.Series(clock.ticks(rows.times), (rows.series.astype(np.int64) << 32) + slots)
+            times = pd.concat([self._latest, times])
+            groups = times.groupby(level=0, sort=False)
+            self._latest, changes = groups.last(), groups.diff()
+            self._went_back |= bool((changes < 0).any())
+            self._jumped |= bool((changes.abs() > 6 * HOUR).any())
+
+    def note_merged(self, assembly: Assembly, series: np.ndarray | None = None) -> bool:
+        """Whether these are the first clashes. ``series`` are those that the assembly numbers."""
+        first = not self._clashes
+        for owners, *rest in assembly.clashes:
+            owners = owners if series is None else series[owners]
+            self._clashes.append(
+                pd.DataFrame(dict(zip([*CELL, "rows"], [owners, *rest], strict=True)))
+            )
+        return first and bool(self._clashes)
+
+    def check(self, share_read: float = 1) -> None:
+        """Raises an error if the rows so far should not have been merged, sorted or left out."""
+        reader = self._reader
+        if share_read == 1:
+            reader.refuse_lost_codes()
+        if self._clashes:
+            # A stream assembles some rows twice.
+            clashes = pd.concat(self._clashes).drop_duplicates(CELL, keep="last")
+            self._check_clashes(clashes, self._measurements / share_read)
+        if reader.times_of_day and reader.time_type is not None and share_read == 1:
+            column = self._differing_column(None)
+            if column is not None:
+                self._refuse_unused(column, "times of day", TO_KEEP)
+            if self._went_back and self._jumped:
+                raise ValueError(
+                    f"{reader.tables[0].name}: the times of day in {reader.time[0]!r} seem to pass "
+                    f"midnight, and sorting would reorder them; add their dates, with time=[date, "
+                    f"time]. {TO_KEEP}"
+                )
+
+    def _check_clashes(self, clashes: pd.DataFrame, measurements: float) -> None:
+        reader = self._reader
+        if reader.variable is None:  # a wide table's row holds several cells
+            steps = clashes.assign(slot=0).groupby(CELL)["rows"].max()
+        else:
+            steps = clashes.set_index(CELL)["rows"]
+        series, time, _ = steps.index[0]
+        time = clock.with_zone(np.array([time]).astype(reader.time_type), reader.zone)
+        owner = "" if reader.id is None else f" of the id {names.preview(reader.ids()[[series]])}"
+        merged = f"different values for one time, such as {pd.Index(time)[0]}{owner}"
+        column = self._differing_column(steps.index)
+        if column == "":
+            raise ValueError(
+                f"the files hold {merged}. If each file is a series, pass file_ids=True to take "
+                f"ids from their names. {TO_MERGE}"
+            )
+        if column is not None:
+            self._refuse_unused(column, merged, TO_MERGE)
+        if steps.sum() > MOST_ROWS and clashes["rows"].sum() > MOST_SHARE * measurements:
+            raise ValueError(
+                f"{reader.tables[0].name}: {steps.sum():,} rows hold {merged}; check that id= and "
+                f"time= name the right columns. {TO_MERGE}"
+            )
+
+    def _refuse_unused(self, column: str, what: str, otherwise: str) -> NoReturn:
+        reader = self._reader
+        both = sorted([column, *reader.time], key=lambda name: "time" in name.lower())
+        raise ValueError(
+            f"{reader.tables[0].name}: rows with {what} differ in the unused column {column!r}; "
+            f"if that is a part of their time, pass time={both}, with the date first. {otherwise}"
+        )
+
+    def _differing_column(self, cells: pd.Index | None) -> str | None:
+        """An unused column of dates that differs within one of these cells, or else of a series.
+
+        It is "" if the rows of a cell come from several files, and have no ids. This reads the
+        source again, but only if it has such columns or files.
+        """
+        reader, dates = self._reader, self._unused_dates()
+        by_file = cells is not None and reader.id is None and len(reader.tables) > 1
+        if not dates and not by_file:
+            return None
+        found = []
+        for cursor, rows, kept in reader.read(also=dates):
+            keys = [rows.series, clock.ticks(rows.times), 0 if rows.slots is None else rows.slots]
+            batch = pd.DataFrame(dict(zip(CELL, keys, strict=True)))
+            chosen = slice(None) if cells is None else pd.MultiIndex.from_frame(batch).isin(cells)
+            batch = batch[["series"] if cells is None else CELL][chosen]
+            for name in dates:
+                spelled, places = cursor.distinct(name, text.UNKNOWN)
+                batch[name, "date"] = spelled.take(places[kept][chosen]).to_numpy(
+                    zero_copy_only=False
+                )
+            if by_file:
+                batch["", "date"] = id(cursor.table)
+            found.append(batch.drop_duplicates())
+        kinds = pd.concat(found).groupby(["series"] if cells is None else CELL).nunique().max()
+        return next((name for (name, _), count in kinds.items() if count > 1), None)
+
+    def _unused_dates(self) -> list[str]:
+        reader, first = self._reader, self._reader.tables[0]
+        used = [*reader.keys, *reader.time, *reader.value_columns, *reader.static_names]
+        unused = list(dict.fromkeys([*first.other_columns(used), *first.constants]))
+        for table in reader.tables:
+            places = names.positions(unused, table.header)
+            unused = [name for name, place in zip(unused, places, strict=True) if place >= 0]
+        unused = [name for name in unused if name not in used and first.header.count(name) == 1]
+        sample = next(first.batches(unused, 512), []) if unused else []
+        return [name for name, cells in zip(unused, sample, strict=False) if look_like_times(cells)]
