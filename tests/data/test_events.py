@@ -168,7 +168,8 @@ def test_the_mimic_demo_keeps_every_code(public_data):
     path = public_data / "mimic_iv_demo_meds.parquet"
     panel = pytsm.read_meds(path)
     assert len(panel) == 100 and panel.static.sum(axis=0).tolist() == [43, 57]
-    assert len({name.removesuffix(":occurred") for name in panel.variables}) == 7035 - 2
     events = pd.read_parquet(path).dropna(subset="time")
+    events["code"] = events["code"].str.strip()
+    assert {name.removesuffix(":occurred") for name in panel.variables} == set(events["code"])
     events = events.assign(value=events["value"].isna()).drop(columns="table").drop_duplicates()
     assert len(panel.measurements().values) == len(events)
