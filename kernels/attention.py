@@ -2,12 +2,13 @@
 
 A program owns one tile of OWN steps of one head, and walks over the rest of its sequence WALK steps
 at a time. The backward pass is two such walks, one for queries and one for keys and values, so it
-needs no atomics and repeats bit for bit. Scores are float32 and in base 2.
+needs no atomics and repeats bit for bit. Scores are float32 and in base 2. A "source" says where a
+block lies: it is a tuple of the block's address, its number of real rows, and their stride.
 
     qkv [N,3,H,D]   out [N,H,D]   times [N]   decay [H]   log_total, delta [H,N]
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -26,6 +27,7 @@ from pytsm.kernels.ragged import (
 )
 
 LOG2_E = tl.constexpr(1.4426950408889634)
+CHUNK = tl.constexpr(32)
 
 
 @triton.jit
@@ -57,19 +59,62 @@ def _scores(
 
 
 @triton.jit
-def _keys_and_values(
-    qkv: tl.tensor,
-    row: tl.tensor,
-    count: tl.tensor,
+def _load(
+    source: tl.tuple, DIM: tl.constexpr, ROWS: tl.constexpr, PADDED: tl.constexpr
+) -> tl.tensor:
+    return load_block(source[0], source[1], DIM, source[2], ROWS, PADDED)
+
+
+@triton.jit
+def _products(
+    own: tl.tensor,
+    walked: tl.tensor,
+    own_source: tl.tuple,
+    walked_source: tl.tuple,
     DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    ROWS: tl.constexpr,
-    PADDED: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """Of ``count`` rows from ``row`` on, for the head that ``qkv`` points at."""
+    PRECISION: tl.constexpr,
+) -> tl.tensor:
+    """``own`` times the transpose of ``walked``, [OWN,WALK].
+
+    A float32 factor is split in two, and a wide one would then spill from the registers. So wide
+    float32 blocks are read again from their sources, CHUNK columns at a time.
+    """
+    if own.dtype == tl.float32 and DIM > 2 * CHUNK:
+        products = tl.zeros([own.shape[0], walked.shape[0]], tl.float32)
+        for column in range(0, DIM, CHUNK):
+            left = load_block(
+                own_source[0] + column,
+                own_source[1],
+                DIM - column,
+                own_source[2],
+                own.shape[0],
+                CHUNK,
+            )
+            right = load_block(
+                walked_source[0] + column,
+                walked_source[1],
+                DIM - column,
+                walked_source[2],
+                walked.shape[0],
+                CHUNK,
+            )
+            products = tl.dot(left, tl.trans(right), products, input_precision=PRECISION)
+    else:
+        products = tl.dot(own, tl.trans(walked), input_precision=PRECISION)
+    return products
+
+
+@triton.jit
+def _sources(
+    qkv: tl.tensor, row: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr
+) -> tuple[tl.tuple, ...]:
+    """Where one head's queries, keys and values lie, from ``row`` on. ``qkv`` points at it."""
     block = qkv + row * (3 * WIDTH)
-    k = load_block(block + WIDTH, count, DIM, 3 * WIDTH, ROWS, PADDED)
-    return k, load_block(block + 2 * WIDTH, count, DIM, 3 * WIDTH, ROWS, PADDED)
+    return (
+        (block, count, 3 * WIDTH),
+        (block + WIDTH, count, 3 * WIDTH),
+        (block + 2 * WIDTH, count, 3 * WIDTH),
+    )
 
 
 @jit_for_any_batch
@@ -100,13 +145,15 @@ def forward_kernel(
     qkv += head * DIM
     row, count, own = start + first, length - first, first + tl.arange(0, OWN)
 
-    q = load_block(qkv + row * (3 * WIDTH), count, DIM, 3 * WIDTH, OWN, PADDED)
+    q_source = _sources(qkv, row, count, WIDTH)[0]
+    q = _load(q_source, DIM, OWN, PADDED)
     top = tl.full([OWN], float("-inf"), tl.float32)
     total = tl.zeros([OWN], tl.float32)
     mixed = tl.zeros([OWN, PADDED], tl.float32)
     for step in range(0, tl.minimum(first + OWN, length) if CAUSAL else length, WALK):
-        k, v = _keys_and_values(qkv, start + step, length - step, DIM, WIDTH, WALK, PADDED)
-        products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+        k_source, v_source = _sources(qkv, start + step, length - step, WIDTH)[1:]
+        k, v = _load(k_source, DIM, WALK, PADDED), _load(v_source, DIM, WALK, PADDED)
+        products = _products(q, k, q_source, k_source, DIM, PRECISION)
         walked = step + tl.arange(0, WALK)
         if CAUSAL:
             # Zero times infinity is NaN, so a value that is not finite would reach earlier steps.
@@ -158,9 +205,11 @@ def query_backward_kernel(
     qkv += head * DIM
     row, count, own = start + first, length - first, first + tl.arange(0, OWN)
 
-    q = load_block(qkv + row * (3 * WIDTH), count, DIM, 3 * WIDTH, OWN, PADDED)
+    q_source = _sources(qkv, row, count, WIDTH)[0]
+    q = _load(q_source, DIM, OWN, PADDED)
     mixed = load_block(out + row * WIDTH + head * DIM, count, DIM, WIDTH, OWN, PADDED)
-    grad_mixed = load_block(grad_out + row * WIDTH + head * DIM, count, DIM, WIDTH, OWN, PADDED)
+    grad_source = grad_out + row * WIDTH + head * DIM, count, WIDTH
+    grad_mixed = _load(grad_source, DIM, OWN, PADDED)
     own_log_total = load_vector(log_total + head * rows + row, count, OWN)
     own_delta = tl.sum(mixed.to(tl.float32) * grad_mixed.to(tl.float32), 1)
     store_vector(delta + head * rows + row, count, own_delta)
@@ -168,11 +217,12 @@ def query_backward_kernel(
     grad_q = tl.zeros([OWN, PADDED], tl.float32)
     grad_rate = tl.zeros([OWN], tl.float32)
     for step in range(0, tl.minimum(first + OWN, length) if CAUSAL else length, WALK):
-        k, v = _keys_and_values(qkv, start + step, length - step, DIM, WIDTH, WALK, PADDED)
-        products = tl.dot(q, tl.trans(k), input_precision=PRECISION)
+        k_source, v_source = _sources(qkv, start + step, length - step, WIDTH)[1:]
+        k, v = _load(k_source, DIM, WALK, PADDED), _load(v_source, DIM, WALK, PADDED)
+        products = _products(q, k, q_source, k_source, DIM, PRECISION)
         walked = step + tl.arange(0, WALK)
         scores, gaps = _scores(products, times, decay, own, walked, length, DIM, -CAUSAL)
-        grad_p = tl.dot(grad_mixed, tl.trans(v), input_precision=PRECISION)
+        grad_p = _products(grad_mixed, v, grad_source, v_source, DIM, PRECISION)
         grad_scores = tl.exp2(scores - own_log_total[:, None]) * (grad_p - own_delta[:, None])
         grad_q = tl.dot(grad_scores.to(k.dtype), k, grad_q, input_precision=PRECISION)
         if times is not None:
@@ -215,19 +265,21 @@ def key_backward_kernel(
     qkv += head * DIM
     row, count, own = start + first, length - first, first + tl.arange(0, OWN)
 
-    k, v = _keys_and_values(qkv, row, count, DIM, WIDTH, OWN, PADDED)
+    k_source, v_source = _sources(qkv, row, count, WIDTH)[1:]
+    k, v = _load(k_source, DIM, OWN, PADDED), _load(v_source, DIM, OWN, PADDED)
     grad_k = tl.zeros([OWN, PADDED], tl.float32)
     grad_v = tl.zeros([OWN, PADDED], tl.float32)
     for step in range(first if CAUSAL else 0, length, WALK):
         at, left = start + step, length - step
-        q = load_block(qkv + at * (3 * WIDTH), left, DIM, 3 * WIDTH, WALK, PADDED)
-        grad_mixed = load_block(grad_out + at * WIDTH + head * DIM, left, DIM, WIDTH, WALK, PADDED)
-        products = tl.dot(k, tl.trans(q), input_precision=PRECISION)
+        q_source = _sources(qkv, at, left, WIDTH)[0]
+        grad_source = grad_out + at * WIDTH + head * DIM, left, WIDTH
+        q, grad_mixed = _load(q_source, DIM, WALK, PADDED), _load(grad_source, DIM, WALK, PADDED)
+        products = _products(k, q, k_source, q_source, DIM, PRECISION)
         walked = step + tl.arange(0, WALK)
         scores, _ = _scores(products, times, decay, own, walked, length, DIM, CAUSAL)
         p = tl.exp2(scores - load_vector(log_total + head * rows + at, left, WALK)[None, :])
         grad_v = tl.dot(p.to(q.dtype), grad_mixed, grad_v, input_precision=PRECISION)
-        grad_p = tl.dot(v, tl.trans(grad_mixed), input_precision=PRECISION)
+        grad_p = _products(v, grad_mixed, v_source, grad_source, DIM, PRECISION)
         grad_scores = p * (grad_p - load_vector(delta + head * rows + at, left, WALK)[None, :])
         grad_k = tl.dot(grad_scores.to(q.dtype), q, grad_k, input_precision=PRECISION)
 
@@ -236,15 +288,29 @@ def key_backward_kernel(
     store_block(grad_qkv + 2 * WIDTH, count, DIM, 3 * WIDTH, grad_v)
 
 
-def _launch(kernel: Any, buffers: dict[str, Any]) -> None:
+class Tiles(NamedTuple):
+    own: int  # the steps that a program owns
+    walk: int  # the steps that it reads at a time
+    warps: int
+
+
+def choose_tiles(mean_length: float, dim: int, dtype: torch.dtype) -> Tiles:
+    """Tiles that short sequences fill, and that fit the registers and sm_86's shared memory."""
+    largest = 16 if mean_length <= 32 else 32 if mean_length <= 64 else 64
+    row_bytes = padded(dim) * dtype.itemsize
+    walked_bytes = 2048 if dtype == torch.float32 else 8192  # a float32 factor is split in two
+    own = max(16, min(largest, 16384 // row_bytes))
+    walk = max(16, min(largest, walked_bytes // row_bytes))
+    if own <= 32 and own * row_bytes <= 4096:
+        # Two warps suit a small tile, and avoid known faults of Triton 3.6's assembler on Hopper.
+        return Tiles(own, walk, warps=2)
+    return Tiles(own, walk, warps=4 if row_bytes <= 512 else 8)
+
+
+def _launch(kernel: triton.JITFunction, buffers: dict[str, Any]) -> None:
     qkv, sequences = buffers["qkv"], len(buffers["offsets"]) - 1
     rows, _, heads, dim = qkv.shape
-    # Tiles depend on the width of a head alone, and fit the 99 KB of shared memory of sm_86.
-    row_bytes = padded(dim) * qkv.element_size()
-    own = 64 if row_bytes <= 256 else 32 if row_bytes <= 512 else 16
-    walk = 64 if row_bytes <= 128 else 32 if row_bytes <= 256 else 16
-    if qkv.dtype == torch.float32:  # its split operands would spill from the registers
-        walk = max(16, walk // 2)
+    own, walk, warps = choose_tiles(rows / max(sequences, 1), dim, qkv.dtype)
     # Three TF32 products come close to float32; one is used only if torch's matmul may too.
     exact = qkv.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
     launch(
@@ -259,7 +325,7 @@ def _launch(kernel: Any, buffers: dict[str, Any]) -> None:
         WALK=walk,
         CAUSAL=int(buffers["causal"]),
         PRECISION="tf32x3" if exact else "tf32",
-        num_warps=4,
+        num_warps=warps,
         num_stages=2,
     )
 

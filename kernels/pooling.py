@@ -7,8 +7,6 @@ registers; the backward pass builds them again.
     time_weight, time_bias [F]   key_weight [S,F]   key_bias [S]   pooled [B,E]   weights [N,3]
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -241,7 +239,7 @@ def backward_kernel(
     store_vector(sums + E + 2 * F + S * F, S, grad_b_key)
 
 
-def _launch(kernel: Any, programs: int, buffers: dict[str, Tensor]) -> None:
+def _launch(kernel: triton.JITFunction, programs: int, buffers: dict[str, Tensor]) -> None:
     rows, width = buffers["hidden"].shape
     key_size, features = buffers["key_weight"].shape
     launch(

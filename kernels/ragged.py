@@ -16,7 +16,9 @@ jit_for_any_batch = triton.jit(
 )
 
 
-def launch(kernel: Any, grid: tuple[int, ...], buffers: dict[str, Any], **settings: Any) -> None:
+def launch(
+    kernel: triton.JITFunction, grid: tuple[int, ...], buffers: dict[str, Any], **settings: Any
+) -> None:
     """Runs a kernel on those ``buffers`` that it names, on their device's current stream."""
     named = {name: buffers[name] for name in kernel.arg_names if name in buffers}
     offsets = buffers["offsets"]
@@ -85,12 +87,12 @@ def _cells(
     pointer: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
-    STRIDE: tl.constexpr,
+    stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    return pointer + (row * STRIDE + column), (row < count) & (column < width)
+    return pointer + (row * stride + column), (row < count) & (column < width)
 
 
 @triton.jit
@@ -98,18 +100,18 @@ def load_block(
     pointer: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
-    STRIDE: tl.constexpr,
+    stride: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """``count`` rows of ``width`` numbers, padded with zeros: [ROWS, COLUMNS]."""
-    cells, inside = _cells(pointer, count, width, STRIDE, ROWS, COLUMNS)
+    cells, inside = _cells(pointer, count, width, stride, ROWS, COLUMNS)
     return tl.load(cells, inside, other=0.0)
 
 
 @triton.jit
 def store_block(
-    pointer: tl.tensor, count: tl.tensor, width: tl.tensor, STRIDE: tl.constexpr, values: tl.tensor
+    pointer: tl.tensor, count: tl.tensor, width: tl.tensor, stride: tl.tensor, values: tl.tensor
 ) -> None:
-    cells, inside = _cells(pointer, count, width, STRIDE, values.shape[0], values.shape[1])
+    cells, inside = _cells(pointer, count, width, stride, values.shape[0], values.shape[1])
     tl.store(cells, values.to(pointer.dtype.element_ty), inside)

@@ -79,8 +79,8 @@ def forward_kernel(
             at = first + tl.arange(0, BLOCK)
             real, step = at < stop, tl.minimum(at - start, longest - 1)
             now, before = tl.load(row_times + step), tl.load(row_times + tl.maximum(step - 1, 0))
-            passed = (now - first_time).to(tl.float32)
-            good = (now >= before) & (passed >= 0) & (passed < float("inf")) & good_length
+            passed = tl.where(good_length, (now - first_time).to(tl.float32), float("nan"))
+            good = (now >= before) & (passed >= 0) & (passed < float("inf"))
             bad_steps |= tl.where(real & ~good, 1, 0)
             tl.store(gaps + at, tl.where(good, (now - before).to(tl.float32), float("nan")), real)
             tl.store(elapsed + at, tl.where(good, passed, 0.0), real)

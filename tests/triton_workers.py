@@ -3,14 +3,19 @@
 Triton reads TRITON_INTERPRET when it is imported, so one process cannot both interpret and compile.
 """
 
+import contextlib
 import os
+import tempfile
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import torch
 
 from pytsm.ops import backends
+from pytsm.ops.steps import lay_out_steps
 from tests import ragged_cases
+from tests.cuda import machine_code
 
 
 def _route_cpu_tensors_to_triton():
@@ -92,11 +97,9 @@ def start_compiler(cache):
     _route_cpu_tensors_to_triton()
 
 
-def compile_op(name, capability, batches, **options):
-    """Takes the op forward and backward over each list of lengths, compiling but not launching.
-
-    Returns the shared memory, in bytes, of each distinct binary that the launches asked for.
-    """
+@contextlib.contextmanager
+def _compiling_for(capability):
+    """Inside, a launch only compiles. Yields the distinct binaries, by their hash."""
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -109,10 +112,35 @@ def compile_op(name, capability, batches, **options):
     def compile_only(kernel, *arguments, warmup, **named):
         binary = run(kernel, *arguments, warmup=True, **named)
         assert binary.asm["cubin"]
-        binaries[binary.hash] = binary.metadata.shared
+        binaries[binary.hash] = binary
 
-    op, make = ragged_cases.OPS[name]
     with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield binaries
+
+
+def compile_op(name, capability, batches, **options):
+    """Takes the op forward and backward over each list of lengths.
+
+    Returns the bytes of shared memory and of spills, for each distinct binary that was asked for.
+    """
+    op, make = ragged_cases.OPS[name]
+    with _compiling_for(capability) as binaries:
         for lengths in batches:
             ragged_cases.results_and_gradients(op, ragged_cases.prepared(make(lengths, **options)))
-    return list(binaries.values())
+    return [(binary.metadata.shared, _spilled_bytes(binary)) for binary in binaries.values()]
+
+
+def compile_steps(capability, batches):
+    """How many binaries it takes to find the real steps of these batches."""
+    with _compiling_for(capability) as binaries:
+        for lengths in batches:
+            lay_out_steps(torch.zeros(len(lengths), max(lengths)), lengths, torch.float32)
+    return len(binaries)
+
+
+def _spilled_bytes(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary.asm["cubin"])
+        listing = machine_code.cuobjdump(file.name, "--dump-resource-usage")
+    (usage,) = machine_code.resource_usage(listing).values()
+    return usage["STACK"]

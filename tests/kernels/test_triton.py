@@ -7,9 +7,11 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
+from benchmarks.padded_hitanet import ragged_lengths
 from pytsm.ops.attention import MAX_TRITON_HEAD, ragged_attention
 from pytsm.ops.pooling import MAX_TRITON_WIDTH
 from tests import ragged_cases, triton_workers
@@ -20,19 +22,37 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 90: 227 * 1024}  # for one block
 BOTH = {"timed": True, "causal": True}
+# Tiles of 16 and 32 steps come first: Triton 3.6's assembler has known faults there on Hopper.
 CASES = [
-    ("attention", [70, 0, 1, 5], {"dtype": F32, "dim": 20, **BOTH}),
-    ("attention", [0, 64, 3, 0], {"dtype": F32, "dim": 64, "heads": 1}),
-    ("attention", [130, 2], {"dtype": F16, "dim": 3, "heads": 1, "timed": True}),
-    ("attention", [63, 66], {"dtype": BF16, "dim": 64, "heads": 1, "causal": True}),
+    ("attention", [17, 0, 1, 35], {"dtype": F32, "dim": 20, **BOTH}),
+    ("attention", [0, 33, 3, 0], {"dtype": BF16, "dim": 64, "heads": 1}),
+    ("attention", [70, 5], {"dtype": F16, "dim": 16, "heads": 1, **BOTH}),
+    ("attention", [3, 64], {"dtype": F32, "dim": 64, "heads": 1}),
+    ("attention", [18], {"dtype": F32, "dim": 130, "heads": 1, **BOTH}),
     ("attention", [37], {"dtype": BF16, "dim": 130, "heads": 1, **BOTH}),
     ("pooling", [40, 0, 1, 16], {"dtype": F32}),
     ("pooling", [0, 17], {"dtype": F16, "width": 70, "key_size": 33, "features": 1}),
     ("pooling", [3, 20], {"dtype": BF16, "width": 256, "key_size": 64, "features": 64}),
+    ("running_pooling", [20, 0, 1], {"dtype": F32}),
+    ("running_pooling", [0, 9], {"dtype": BF16, "width": 600}),
+    ("attention", [130, 2], {"dtype": F16, "dim": 3, "heads": 1, "timed": True}),
+    ("attention", [63, 68], {"dtype": BF16, "dim": 64, "heads": 1, "causal": True}),
+]
+# What the layer needs beside its ops: each check, and its arguments.
+LAYER_CHECKS = [
+    (ragged_cases.check_steps, ([3, 0, 300], torch.float64)),
+    (ragged_cases.check_steps, ([0, 5], torch.int64)),
+    (ragged_cases.check_unread_bad_steps, ([3, -1, 7], 6)),
+    (ragged_cases.check_unread_bad_steps, ([2, 3], 2)),
+    (ragged_cases.check_unread_bad_steps, ([2, 1], 9)),
+    (ragged_cases.check_causal_layer, ([5, 0, 2],)),
+    (ragged_cases.check_no_leak_from_later_values, (40,)),
 ]
 
 
 def label(value):
+    if callable(value):
+        return value.__name__
     return " ".join(f"{k}={v}" for k, v in value.items()) if isinstance(value, dict) else str(value)
 
 
@@ -62,6 +82,11 @@ def test_interpreted_layer(interpret):
     interpret(ragged_cases.check_layer, [0, 0])
 
 
+@pytest.mark.parametrize(("check", "arguments"), LAYER_CHECKS, ids=label)
+def test_interpreted_steps(interpret, check, arguments):
+    interpret(check, *arguments)
+
+
 def test_interpreted_programs_that_take_several_sequences(interpret):
     interpret(triton_workers.check_pooling_with_two_programs, [2, 0, 3, 1, 18])
 
@@ -72,33 +97,58 @@ def test_interpreted_bad_offsets_stay_inside_the_buffers(interpret, name):
 
 
 def builds():
-    """Every kernel for each GPU, at sizes that need much shared memory; all of them on request."""
+    """Every kernel for each GPU, at sizes that need the most room; all of them on request."""
     largest = {"width": MAX_TRITON_WIDTH, "key_size": 128, "features": 64}
     if "PYTSM_ALL_BUILDS" in os.environ:
-        sizes = [("attention", {"dim": d, **BOTH}) for d in (16, 32, 64, 128, MAX_TRITON_HEAD)]
-        sizes += [("attention", {"dim": 64}), ("pooling", {}), ("pooling", largest)]
+        sizes = [
+            ("attention", length, {"dim": dim, **BOTH})
+            for length in (17, 50, 300)
+            for dim in (16, 32, 64, 128, MAX_TRITON_HEAD)
+        ]
+        sizes += [("attention", 300, {"dim": 64}), ("pooling", 9, {}), ("pooling", 9, largest)]
+        sizes += [("running_pooling", 9, {"width": width}) for width in (8, 4096)]
         return [
-            (name, gpu, options | {"dtype": dtype})
+            (name, gpu, length, options | {"dtype": dtype})
             for gpu in SHARED_MEMORY
             for dtype in (F32, F16, BF16)
-            for name, options in sizes
+            for name, length, options in sizes
         ]
     return [
-        ("attention", 80, {"dtype": F16, "dim": 64}),
-        ("attention", 86, {"dtype": F32, "dim": MAX_TRITON_HEAD, **BOTH}),
-        ("attention", 90, {"dtype": BF16, "dim": 64, **BOTH}),
-        ("pooling", 80, {"dtype": F16}),
-        ("pooling", 86, {"dtype": F32, **largest}),
-        ("pooling", 90, {"dtype": BF16}),
+        ("attention", 80, 300, {"dtype": F16, "dim": 64}),
+        ("attention", 86, 300, {"dtype": F32, "dim": MAX_TRITON_HEAD, **BOTH}),
+        ("attention", 90, 300, {"dtype": F32, "dim": 128, **BOTH}),
+        ("attention", 90, 17, {"dtype": BF16, "dim": 64, **BOTH}),
+        ("pooling", 86, 9, {"dtype": F32, **largest}),
+        ("pooling", 90, 9, {"dtype": BF16}),
+        ("running_pooling", 90, 9, {"dtype": F32}),
     ]
 
 
-@pytest.mark.parametrize(("name", "capability", "options"), builds(), ids=label)
-def test_each_kernel_compiles_once_for_all_batches_and_fits(build, name, capability, options):
-    batches = [[1], [16] * 16, [3, 300], [2] * 50]
-    shared = build(triton_workers.compile_op, name, capability, batches, **options)
-    assert len(shared) == {"attention": 3, "pooling": 2}[name]
-    assert max(shared) <= SHARED_MEMORY[capability]
+@pytest.mark.parametrize(("name", "capability", "length", "options"), builds(), ids=label)
+def test_each_kernel_compiles_once_for_all_batches_and_fits(
+    build, name, capability, length, options
+):
+    batches = [[length], [length] * 16, [1, 2 * length], [length - 1] * 3]
+    binaries = build(triton_workers.compile_op, name, capability, batches, **options)
+    assert len(binaries) == (3 if name == "attention" else 2)
+    for shared, spilled in binaries:
+        assert shared <= SHARED_MEMORY[capability]
+        if name == "attention":
+            assert spilled <= 8  # the assembler may trade two registers for one more block
+
+
+def test_the_steps_kernel_compiles_once_for_all_batches(build):
+    assert build(triton_workers.compile_steps, 90, [[1], [16] * 16, [3, 300]]) == 1
+
+
+@pytest.mark.parametrize(("mean", "least_use"), [(17, 0.5), (50, 0.65), (200, 0.8)])
+def test_ragged_histories_fill_their_tiles(mean, least_use):
+    from pytsm.kernels.attention import choose_tiles
+
+    lengths = np.array(ragged_lengths(500, mean, 3 * mean))
+    own, walk, _ = choose_tiles(lengths.mean(), 64, BF16)
+    computed = np.ceil(lengths / own) * own * np.ceil(lengths / walk) * walk
+    assert np.square(lengths).sum() > least_use * computed.sum()
 
 
 def test_the_cpu_path_does_not_import_triton():
@@ -118,7 +168,11 @@ def test_small_on_gpu(name, lengths, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("name", "options"), [CASES[0][::2], CASES[5][::2]], ids=label)
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("attention", {"dim": 20, **BOTH}), ("pooling", {}), ("running_pooling", {})],
+    ids=label,
+)
 def test_long_and_many_sequences_on_gpu_repeat_on_a_side_stream(name, options):
     check_op(name, [1500, 7], "cuda", **options)
     check_op(name, [2] * 70_000, "cuda", **options)
@@ -130,6 +184,12 @@ def test_long_and_many_sequences_on_gpu_repeat_on_a_side_stream(name, options):
     with torch.cuda.stream(stream):
         for _ in range(10):
             torch.testing.assert_close(results_and_gradients(op, inputs), expected, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("check", "arguments"), LAYER_CHECKS, ids=label)
+def test_small_steps_on_gpu(check, arguments):
+    check(*arguments, "cuda")
 
 
 @pytest.mark.gpu
