@@ -182,7 +182,7 @@ def check_steps(lengths, dtype, device="cpu"):
     lengths = torch.tensor(lengths, dtype=torch.int64)
     times = (9 * torch.rand(max([5, *lengths]), len(lengths))).cumsum(0).to(dtype).T
     expected = steps.reference(times, lengths, torch.float32, int(lengths.sum()))
-    actual = steps.real_steps(times.to(device), lengths, torch.float32)
+    actual = steps.lay_out_steps(times.to(device), lengths, torch.float32)
     assert not expected.faults.any()
     if actual.faults is None:
         expected = expected._replace(faults=None)
@@ -195,7 +195,7 @@ def check_unread_bad_steps(lengths, count, device="cpu"):
     times, lengths = torch.ones(batch, 3, device=device), torch.tensor(lengths, device=device)
     times[0, 2] = 0
     with mock.patch.object(steps, "can_read", return_value=False):
-        found = steps.real_steps(times, lengths, torch.float32, count)
+        found = steps.lay_out_steps(times, lengths, torch.float32, count)
     bad = [a != b or count != sum(fitting) for a, b in zip(lengths.tolist(), fitting, strict=True)]
     bad[0] |= fitting[0] == 3
     assert (found.faults is None and not any(bad)) or found.faults.isnan().tolist() == bad

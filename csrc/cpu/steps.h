@@ -1,4 +1,4 @@
-// Finds the real steps of a padded batch. `Steps` in pytsm/ops/steps.py describes each array.
+// Finds the real steps of a padded batch. `StepLayout` in pytsm/ops/steps.py describes each array.
 #pragma once
 
 #include <cstdint>
@@ -6,7 +6,7 @@
 namespace pytsm {
 
 // All buffers are contiguous and the caller's. B rows of up to T steps hold N real ones.
-struct Steps {
+struct StepLayout {
   int64_t batch, longest, count;
   const int64_t* lengths;                // [B]
   int64_t *offsets, *bounds;             // [B+1]
@@ -19,6 +19,6 @@ struct Steps {
 // `times` is [B,T], of float, double or int64_t. Returns false if a length or a time is bad, or if
 // the lengths do not add up to N.
 template <class Time>
-bool find_steps(const Steps& steps, const Time* times);
+bool fill_layout(const StepLayout& layout, const Time* times);
 
 }  // namespace pytsm

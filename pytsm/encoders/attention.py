@@ -16,7 +16,7 @@ from pytsm.nn.hitanet import CodeEmbedding
 from pytsm.nn.linear import Linear
 from pytsm.ops.filling import fill_forward
 from pytsm.ops.sparse import SparseValues
-from pytsm.ops.steps import Steps
+from pytsm.ops.steps import StepLayout
 
 
 class AttentionEncoder(Encoder):
@@ -59,85 +59,97 @@ class AttentionEncoder(Encoder):
         return pool(*self._step_vectors(batch))
 
     def steps(self, batch: Batch) -> Tensor:
-        vectors, steps = self._step_vectors(batch)
-        return steps.pad(self.attention.attend_steps(vectors, steps))
+        vectors, layout = self._step_vectors(batch)
+        return layout.pad(self.attention.attend_steps(vectors, layout))
 
-    def _step_vectors(self, batch: Batch) -> tuple[Tensor, Steps]:
+    def _step_vectors(self, batch: Batch) -> tuple[Tensor, StepLayout]:
         """A vector for each real step, [N,E], and where those steps stand."""
-        steps = self.attention.real_steps(batch.times, batch.lengths, batch.step_count)
+        layout = self.attention.lay_out(batch.times, batch.lengths, batch.step_count)
         if self.codes is not None:
             codes = batch.sparse
-            vectors = self.codes.bias + _weighted_sums(self.codes.weight, codes, codes.values)
+            vectors = self.codes.bias + _weighted_sums(self.codes.weight, codes)
         else:
-            vectors = self._value_vectors(batch, steps)
+            vectors = self._value_vectors(batch, layout)
         if self.static is not None:
-            vectors = vectors + self.static(batch.static.index_select(0, steps.owners))
-        return vectors, steps
+            # Repeating the layer's result instead would need atomic sums in backward on a GPU.
+            vectors = vectors + self.static(batch.static.index_select(0, layout.owners))
+        return vectors, layout
 
-    def _value_vectors(self, batch: Batch, steps: Steps) -> Tensor:
+    def _value_vectors(self, batch: Batch, layout: StepLayout) -> Tensor:
         assert self.values is not None
-        shown = None
+        shown = None  # bool [B,D]
         if self.training and self.input_dropout:
             shape = len(batch.lengths), batch.width
             shown = dropout_mask(shape, self.input_dropout, batch.static) > 0
         if isinstance(batch.values, SparseValues):
-            return _sparse_projection(self.values, batch.values, steps, shown)
+            return _project_sparse(self.values, batch.values, layout, shown)
         x = batch.values if shown is None else batch.values.masked_fill(~shown[:, None], torch.nan)
-        return self.values(_features(x, steps))
+        return self.values(_step_features(x, layout))
 
 
-def _features(x: Tensor, steps: Steps) -> Tensor:
-    """[N, 4 D]: each variable's latest value and mean so far, and if it is known or new.
+def _step_features(x: Tensor, layout: StepLayout) -> Tensor:
+    """[N,4D]: each variable's latest value, its mean so far, and whether it is known and new.
 
-    A value of a series' first step is the latest at that step only; the mean carries it on.
+    A value of a series' first step is the latest at that step only, and lasts through the mean.
+    Saved models were trained on these features, so they cannot change.
     """
-    values, new = x.nan_to_num(), (x == x).to(x.dtype)
-    latest = torch.cat([x[:, :1], fill_forward(x[:, 1:])], 1).nan_to_num()
-    counts = steps.pack(new.cumsum(1))
-    means = steps.pack(values.cumsum(1)) / counts.clamp(min=1)
-    return torch.cat([steps.pack(latest), means, counts.clamp(max=1), steps.pack(new)], 1)
+    latest = torch.cat([x[:, :1], fill_forward(x[:, 1:])], 1)
+    new = (~x.isnan()).to(x.dtype)
+    counts = layout.pack(new.cumsum(1))
+    means = layout.pack(x.nan_to_num().cumsum(1)) / counts.clamp(min=1)
+    known = counts.clamp(max=1)
+    return torch.cat([layout.pack(latest).nan_to_num(), means, known, layout.pack(new)], 1)
 
 
-def _sparse_projection(
-    layer: Linear, x: SparseValues, steps: Steps, shown: Tensor | None
+def _project_sparse(
+    layer: Linear, x: SparseValues, layout: StepLayout, shown: Tensor | None
 ) -> Tensor:
-    """``layer(_features(...))`` at a cost that follows the measurements.
+    """``layer(_step_features(...))`` at a cost that follows the M measurements.
 
     A variable's latest value, its mean and whether it is known change only when it is measured.
     So their part of a step's vector is a running sum of those changes.
     """
-    width, count = layer.in_features // 4, len(x.values)
-    step_of = torch.repeat_interleave(x.offsets.diff(), output_size=count)
-    owners = steps.owners[step_of]
-    keys, order = (owners * width + x.columns).sort(stable=True)  # each variable's own history
-    place = torch.arange(count, device=keys.device)
-    first = keys != functional.pad(keys, (1, 0), value=-1)[:-1]
-    start = (place * first).cummax(0).values
-    values = x.values[order]
+    width = layer.in_features // 4
+    steps = torch.repeat_interleave(x.offsets.diff(), output_size=len(x.values))  # [M]
+    rows, at_start = layout.owners[steps], layout.positions[steps] == 0
+    factors = torch.ones_like(x.values) if shown is None else shown[rows, x.columns].to(x.values)
+    vectors = layer.weight.T.contiguous()  # [4D,E]
+
+    def step_sums(features: Tensor, amounts: Tensor) -> Tensor:
+        """[N,E], where each measurement adds ``amounts`` [M,F] to F of its variable's features."""
+        weights = (amounts * factors[:, None]).flatten()
+        columns = (x.columns[:, None] + width * features).flatten()
+        return _weighted_sums(vectors, SparseValues(weights, columns, len(features) * x.offsets))
+
+    features = torch.arange(4, device=steps.device)  # latest, mean, known, new
+    changes = step_sums(features[:3], _changes(x.values, rows * width + x.columns, at_start))
+    lasting = layout.pack(layout.pad(changes).cumsum(1))
+    # A first step's latest value, and being new, hold for one step only.
+    brief = torch.stack([x.values * at_start, torch.ones_like(x.values)], 1)
+    return lasting + step_sums(features[::3], brief) + layer.bias
+
+
+def _changes(values: Tensor, histories: Tensor, at_start: Tensor) -> Tensor:
+    """[M,3]: how each measurement changes its variable's latest value, mean and being known.
+
+    Measurements are in order of time, and those of one variable in one row share a number in
+    ``histories``.
+    """
+    histories, order = histories.sort(stable=True)
+    values = values[order]
+    place = torch.arange(len(values), device=values.device)
+    is_first = histories != functional.pad(histories, (1, 0), value=-1)[:-1]
+    first_place = (place * is_first).cummax(0).values
     totals = values.double().cumsum(0)
-    means = ((totals - (totals - values)[start]) / (place - start + 1)).to(values.dtype)
-    at_start = (steps.places % steps.longest == 0)[step_of]
+    totals = totals - (totals - values)[first_place]
+    means = (totals / (place - first_place + 1)).to(values.dtype)
     levels = torch.stack([values * ~at_start[order], means, torch.ones_like(values)], 1)
-    changes = levels - levels.roll(1, 0) * ~first[:, None]
-    changes = torch.empty_like(changes).index_copy(0, order, changes)
-    new = torch.ones_like(values) if shown is None else shown[owners, x.columns].to(values.dtype)
-
-    vectors = layer.weight.T.contiguous()  # [4 D, E]
-
-    def sums(parts: Tensor, amounts: Tensor) -> Tensor:
-        """For each step, its measurements' ``amounts`` [M, P] of P ``parts`` of the features."""
-        columns = (x.columns[:, None] + width * parts).flatten()
-        spread = x._replace(columns=columns, offsets=len(parts) * x.offsets)
-        return _weighted_sums(vectors, spread, (amounts * new[:, None]).flatten())
-
-    parts = torch.arange(4, device=keys.device)
-    lasting = steps.pack(steps.pad(sums(parts[:3], changes)).cumsum(1))
-    passing = sums(parts[::3], torch.stack([x.values * at_start, torch.ones_like(new)], 1))
-    return lasting + passing + layer.bias
+    changes = levels - levels.roll(1, 0) * ~is_first[:, None]
+    return torch.empty_like(changes).index_copy(0, order, changes)
 
 
-def _weighted_sums(vectors: Tensor, x: SparseValues, weights: Tensor) -> Tensor:
-    """[steps, E]: for each step, the sum of its columns' ``vectors`` times their ``weights``."""
+def _weighted_sums(vectors: Tensor, x: SparseValues) -> Tensor:
+    """[N,E]: for each step, the sum of its columns' ``vectors`` times their values."""
     return functional.embedding_bag(
-        x.columns, vectors, x.offsets[:-1], mode="sum", per_sample_weights=weights
+        x.columns, vectors, x.offsets[:-1], mode="sum", per_sample_weights=x.values
     )

@@ -12,7 +12,7 @@ from pytsm.nn.transformer import TimeFeatures, TransformerLayer, position_codes
 from pytsm.ops import ragged
 from pytsm.ops.pooling import time_aware_pooling
 from pytsm.ops.running_pooling import running_pooling
-from pytsm.ops.steps import Steps, real_steps
+from pytsm.ops.steps import StepLayout, lay_out_steps
 
 
 class _CausalPass(NamedTuple):
@@ -25,8 +25,9 @@ class _CausalPass(NamedTuple):
 
 
 class TimeAwareAttention(nn.Module):
-    """A transformer over each row's visits, then a local and a global attention that pool them.
+    """Pools each row's dated visits into one vector, and says how much each visit counted.
 
+    A transformer mixes the visits, and a local and a global attention then weigh them.
     A visit's age is the time from it to its row's last visit, over ``time_scale``. A learned
     summary visit of age 0 follows the last one; its output asks the global attention's query and
     weighs the two attentions. Padding is dropped first, so no later step spends work on it.
@@ -46,6 +47,7 @@ class TimeAwareAttention(nn.Module):
             are zero, and the fused ones are the local ones.
         time_bias: Let each head of the transformer learn a decay with the time between two visits.
         causal: In the transformer, a visit sees no later one. :meth:`steps` needs this.
+        device, dtype: Of the parameters.
 
     Example:
         >>> attention = TimeAwareAttention(16, time_scale=30, causal=True)
@@ -144,74 +146,74 @@ class TimeAwareAttention(nn.Module):
         Returns:
             [B,T,E], with zeros in the padding.
         """
-        visits, steps = self._pack(x, times, lengths)
-        pooled = self.attend_steps(visits, steps)
-        return pooled.view(x.shape) if lengths is None else steps.pad(pooled)
+        visits, layout = self._pack(x, times, lengths)
+        pooled = self.attend_steps(visits, layout)
+        return pooled.view(x.shape) if lengths is None else layout.pad(pooled)
 
-    def real_steps(
+    def lay_out(
         self, times: Tensor, lengths: Tensor | None = None, count: int | None = None
-    ) -> Steps:
-        """The ``steps`` that the ``attend`` methods take. Given their ``count``, no GPU waits."""
+    ) -> StepLayout:
+        """Finds the real visits for the ``attend`` methods. Given ``count``, no GPU waits."""
         dtype = torch.promote_types(self.summary.dtype, torch.float32)
-        return real_steps(times, lengths, dtype, count)
+        return lay_out_steps(times, lengths, dtype, count)
 
-    def attend(self, visits: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
+    def attend(self, visits: Tensor, layout: StepLayout) -> tuple[Tensor, Tensor]:
         """:meth:`explain` for the real visits' vectors alone, [N,E], one row after another."""
-        self._check(visits, steps)
-        count, batch = visits.shape[0], steps.offsets.shape[0] - 1
-        ages = steps.ages / self.time_scale
+        self._check(visits, layout)
+        count, batch = visits.shape[0], layout.offsets.shape[0] - 1
+        ages = layout.ages / self.time_scale
         x = torch.cat([visits.to(self.summary.dtype), self.summary.expand(batch, -1)])
-        x = x + position_codes(steps.positions, steps.longest + 1, x)
+        x = x + position_codes(layout.positions, layout.longest + 1, x)
         if self.visit_time is not None:
             x = x + self.visit_time(ages)
 
-        x, ordered_ages = x.index_select(0, steps.order), ages.index_select(0, steps.order)
+        x, ordered_ages = x.index_select(0, layout.order), ages.index_select(0, layout.order)
         for layer in self.layers:
-            x = layer(x, steps.bounds, ordered_ages)
-        hidden, summaries = x.index_select(0, steps.inverse).split([count, batch])
+            x = layer(x, layout.bounds, ordered_ages)
+        hidden, summaries = x.index_select(0, layout.inverse).split([count, batch])
 
-        pooled, weights = self._pool(hidden, summaries, steps.offsets, ages.narrow(0, 0, count))
-        return _with_faults(pooled, steps.pad(weights.to(pooled.dtype)), steps)
+        pooled, weights = self._pool(hidden, summaries, layout.offsets, ages.narrow(0, 0, count))
+        return _with_faults(pooled, layout.pad(weights.to(pooled.dtype)), layout)
 
-    def attend_steps(self, visits: Tensor, steps: Steps) -> Tensor:
+    def attend_steps(self, visits: Tensor, layout: StepLayout) -> Tensor:
         """:meth:`steps` for the real visits' vectors alone: [N,E] to [N,E]."""
-        return self._causal_pass(visits, steps).pooled
+        return self._causal_pass(visits, layout).pooled
 
-    def attend_last(self, visits: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
+    def attend_last(self, visits: Tensor, layout: StepLayout) -> tuple[Tensor, Tensor]:
         """Each row's last result of :meth:`attend_steps` [B,E], and the weights in it [B,T,3]."""
-        pooled, scores, fades, shares = self._causal_pass(visits, steps)
+        pooled, scores, fades, shares = self._causal_pass(visits, layout)
         # Behind a leading row of zeros, a row's end is the place of its last visit.
-        starts, ends = steps.offsets[:-1], steps.offsets[1:]
+        starts, ends = layout.offsets[:-1], layout.offsets[1:]
         lasts = ends.where(ends > starts, 0)
         pooled = functional.pad(pooled, (0, 0, 1, 0)).index_select(0, lasts)
         share = functional.pad(shares, (1, 0)).index_select(0, lasts)[:, None, None]
 
-        later_fades = functional.pad(steps.pad(fades[:, None])[:, 1:], (0, 0, 0, 1))
-        faded = later_fades.flip(1).cumsum(1).flip(1)[:, : steps.longest]
-        logits = torch.cat([scores[:, None], -steps.pack(faded)], 1)
-        both = steps.pad(logits, torch.finfo(logits.dtype).min).softmax(1)
+        later_fades = functional.pad(layout.pad(fades[:, None])[:, 1:], (0, 0, 0, 1))
+        faded = later_fades.flip(1).cumsum(1).flip(1)[:, : layout.longest]
+        logits = torch.cat([scores[:, None], -layout.pack(faded)], 1)
+        both = layout.pad(logits, torch.finfo(logits.dtype).min).softmax(1)
         local, by_age = both.split(1, 2)
         if self.key_time is None:
             by_age = torch.zeros_like(by_age)
         weights = torch.cat([local, by_age, share * local + (1 - share) * by_age], 2)
         weights = weights.where((ends > starts)[:, None, None], 0)
-        return _with_faults(pooled, weights.to(pooled.dtype), steps)
+        return _with_faults(pooled, weights.to(pooled.dtype), layout)
 
-    def _causal_pass(self, visits: Tensor, steps: Steps) -> _CausalPass:
-        self._check(visits, steps)
+    def _causal_pass(self, visits: Tensor, layout: StepLayout) -> _CausalPass:
+        self._check(visits, layout)
         if not self.layers[0].causal:
             raise ValueError("a result at every step needs a layer made with causal=True")
         x, gaps, faults = _set_aside_non_finite(
-            visits.to(self.summary.dtype), steps.gaps / self.time_scale, steps
+            visits.to(self.summary.dtype), layout.gaps / self.time_scale, layout
         )
-        positions = steps.positions.narrow(0, 0, x.shape[0])
+        positions = layout.positions.narrow(0, 0, x.shape[0])
         # Each visit is also the summary visit of the history up to it.
-        x = x + (position_codes(positions, steps.longest + 1, x) + self.summary)
+        x = x + (position_codes(positions, layout.longest + 1, x) + self.summary)
         if self.visit_time is not None:
             x = x + self.visit_time(gaps)
-        elapsed = steps.elapsed / self.time_scale
+        elapsed = layout.elapsed / self.time_scale
         for layer in self.layers:
-            x = layer(x, steps.offsets, elapsed)
+            x = layer(x, layout.offsets, elapsed)
 
         scores = self.local(x).squeeze(1).to(gaps.dtype)
         if self.key_time is not None and self.query is not None and self.gate is not None:
@@ -221,7 +223,7 @@ class TimeAwareAttention(nn.Module):
             shares = (local_gate - global_gate).sigmoid()
         else:
             fades, shares = torch.zeros_like(gaps), torch.ones_like(gaps)
-        pooled = running_pooling(x, steps.offsets, scores, fades, shares)
+        pooled = running_pooling(x, layout.offsets, scores, fades, shares)
         if faults is not None:
             pooled = pooled + faults.to(pooled.dtype)[:, None]
         return _CausalPass(pooled, scores, fades, shares)
@@ -240,33 +242,33 @@ class TimeAwareAttention(nn.Module):
         pooled, weights = time_aware_pooling(hidden, offsets, ages, query, gate, local, *blank)
         return pooled, weights * (torch.arange(3, device=ages.device) != 1)
 
-    def _pack(self, x: Tensor, times: Tensor, lengths: Tensor | None) -> tuple[Tensor, Steps]:
+    def _pack(self, x: Tensor, times: Tensor, lengths: Tensor | None) -> tuple[Tensor, StepLayout]:
         if x.dim() != 3 or x.shape[2] != self.width:
             raise ValueError(f"x must have shape [batch, steps, {self.width}], not {list(x.shape)}")
         if isinstance(times, Tensor) and times.dim() == 1 and times.shape[0] == x.shape[1]:
             times = times.expand(x.shape[:2])
         ragged.check_like(x.device, times=(times, x.shape[:2]))
-        steps = self.real_steps(times, lengths)
-        return (x.flatten(0, 1) if lengths is None else steps.pack(x)), steps
+        layout = self.lay_out(times, lengths)
+        return (x.flatten(0, 1) if lengths is None else layout.pack(x)), layout
 
-    def _check(self, visits: Tensor, steps: Steps) -> None:
+    def _check(self, visits: Tensor, layout: StepLayout) -> None:
         device, dtype = self.summary.device, self.summary.dtype
-        ragged.check_like(device, x=(visits, (steps.owners.shape[0], self.width)))
+        ragged.check_like(device, x=(visits, (layout.owners.shape[0], self.width)))
         autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
         if visits.dtype is not dtype and not (autocast and visits.is_floating_point()):
             raise TypeError(f"x is {visits.dtype} but the weights are {dtype}; cast one")
 
 
-def _with_faults(pooled: Tensor, weights: Tensor, steps: Steps) -> tuple[Tensor, Tensor]:
+def _with_faults(pooled: Tensor, weights: Tensor, layout: StepLayout) -> tuple[Tensor, Tensor]:
     """Makes NaN of the rows whose bad length or time could not be refused."""
-    if steps.faults is None:
+    if layout.faults is None:
         return pooled, weights
-    faults = steps.faults.to(pooled.dtype)[:, None]
+    faults = layout.faults.to(pooled.dtype)[:, None]
     return pooled + faults, weights + faults[..., None]
 
 
 def _set_aside_non_finite(
-    visits: Tensor, gaps: Tensor, steps: Steps
+    visits: Tensor, gaps: Tensor, layout: StepLayout
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     """Zeroes the visits that are not finite, so that earlier steps keep finite gradients.
 
@@ -277,6 +279,6 @@ def _set_aside_non_finite(
     if ragged.can_read(finite) and finite.all():
         return visits, gaps, None
     seen = functional.pad((~finite).long().cumsum(0), (1, 0))
-    spoilt = seen[1:] > seen[steps.offsets[steps.owners]]
+    spoilt = seen[1:] > seen[layout.offsets[layout.owners]]
     faults = torch.zeros_like(gaps).masked_fill(spoilt, torch.nan)
     return visits.where(finite[:, None], 0), gaps.where(finite, 0), faults

@@ -40,13 +40,11 @@ class CodeEmbedding(nn.Module):
         if ragged.can_read(codes) and unknown.any():
             raise ValueError(f"codes must lie in 0..{largest}, but one is {int(codes[unknown][0])}")
         factors = self.bias.new_ones(count).masked_fill(unknown, torch.nan)
-        offsets = offsets.clamp(0, count).cummax(0).values  # on a GPU, nothing has checked them
-        if backends.choose(codes.device.type, gpu="triton") == "reference" or (
-            not torch.compiler.is_compiling() and transformed()
-        ):  # torch's embedding_bag has no second derivative
-            blank = self.bias.expand(offsets.shape[0] - 1, -1)
+        if not _can_use_embedding_bag(codes.device):
             vectors = self.weight.index_select(0, known) * factors[:, None]
-            return blank.index_add(0, ragged.locate(offsets, count)[0], vectors)
+            owners, _ = ragged.locate(offsets, count)
+            return self.bias + ragged.sum_by_owner(vectors, owners, offsets.shape[0] - 1)
+        offsets = offsets.clamp(0, count).cummax(0).values  # on a GPU, nothing has checked them
         return self.bias + functional.embedding_bag(
             known,
             self.weight,
@@ -57,11 +55,31 @@ class CodeEmbedding(nn.Module):
         )
 
 
-class HiTANet(nn.Module):
-    """Code embeddings, :class:`TimeAwareAttention` with ``options``, and a linear head.
+def _can_use_embedding_bag(device: torch.device) -> bool:
+    """torch's ``embedding_bag`` has no second derivative, and ONNX would run it as a slow loop."""
+    if backends.choose(device.type, gpu="triton") == "reference":
+        return False
+    if torch.compiler.is_compiling():
+        return not torch.onnx.is_in_onnx_export()
+    return not transformed()
 
-    The paper's ablations are ``local_time=False`` and ``global_time=False``, and its
-    ``head_dropout`` is 0.5.
+
+class HiTANet(nn.Module):
+    """Classifies histories of coded visits: code embeddings, time-aware attention and a head.
+
+    Args:
+        n_codes: How many different codes there are.
+        n_classes: The number of logits.
+        width: Of a visit's vector. A multiple of ``heads``.
+        heads: Of the transformer.
+        head_dropout: On the pooled vector. The paper has 0.5.
+        options: Go to :class:`TimeAwareAttention`. The paper's ablations are ``local_time=False``
+            and ``global_time=False``.
+
+    Example:
+        >>> # One patient: codes 3 and 7 on day 0, and code 1 on day 30.
+        >>> codes, offsets = torch.tensor([3, 7, 1]), torch.tensor([0, 2, 3])
+        >>> logits, weights = HiTANet(10, time_scale=180)(codes, offsets, torch.tensor([[0, 30]]))
     """
 
     def __init__(
@@ -90,6 +108,6 @@ class HiTANet(nn.Module):
         counted row after row, has ``codes[offsets[v]:offsets[v + 1]]``.
         """
         visits = self.embedding(codes, offsets)
-        steps = self.attention.real_steps(times, lengths, visits.shape[0])
-        pooled, weights = self.attention.attend(visits, steps)
+        layout = self.attention.lay_out(times, lengths, visits.shape[0])
+        pooled, weights = self.attention.attend(visits, layout)
         return self.head(self.dropout(pooled)), weights

@@ -20,15 +20,28 @@ def ragged_attention(
     decay: Tensor | None = None,
     causal: bool = False,
 ) -> Tensor:
-    """For head h, and steps i and j of one sequence::
+    """Self-attention within each of several unpadded sequences, optionally fading with time.
+
+    For head h, and steps i and j of one sequence::
 
         score[i, j] = q[i] . k[j] / sqrt(D) - decay[h] * |times[i] - times[j]|
         out[i]      = sum_j softmax_j(score[i, j]) v[j]          j <= i if causal
 
-    ``qkv`` is [N,3,H,D], sequence b being rows ``offsets[b]:offsets[b + 1]``; the result is
-    [N,H,D]. ``times`` [N] and ``decay`` [H] come together or not at all. The kernels never store
-    the scores, so memory is linear in N. A gradient for ``times`` takes the reference, which does.
-    With ``causal``, not even a NaN or an infinity reaches an earlier step's result.
+    The kernels never store the scores, so memory is linear in N. A gradient for ``times`` takes
+    the reference, which does store them.
+
+    Args:
+        qkv: The queries, keys and values, [N,3,H,D].
+        offsets: [B+1]. Sequence b is rows ``offsets[b]:offsets[b + 1]``.
+        times: [N]. Give it together with ``decay``, or give neither.
+        decay: [H], how fast each head's attention falls with time.
+        causal: A step sees no later one. Not even a NaN or an infinity reaches an earlier step.
+
+    Returns:
+        ``out``, [N,H,D].
+
+    Example:
+        >>> out = ragged_attention(torch.randn(12, 3, 4, 16), torch.tensor([0, 5, 12]))
     """
     if qkv.dim() != 4 or qkv.shape[1] != 3 or 0 in qkv.shape[2:] or not qkv.is_floating_point():
         raise ValueError(

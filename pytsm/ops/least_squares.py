@@ -53,11 +53,23 @@ def ridge_regression(basis: Tensor, target: Tensor, penalty: float | Tensor) -> 
     identity = torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device)
     gram = rows @ rows.mT + penalty * identity
     right = target[..., None] if dual else basis @ target[..., None]
-    if torch.compiler.is_compiling() or transformed():  # these derive a backward pass themselves
+    if torch.compiler.is_compiling() and torch.onnx.is_in_onnx_export():
+        solution = _eliminate(gram, right, identity.bool())
+    elif torch.compiler.is_compiling() or transformed():  # these derive backward themselves
         solution = _substitute(torch.linalg.cholesky_ex(gram).L, right)
     else:
         solution = _Solve.apply(gram, right, torch.linalg.cholesky_ex(gram.detach()).L)
     return (basis @ solution if dual else solution).squeeze(-1)
+
+
+def _eliminate(gram: Tensor, right: Tensor, diagonal: Tensor) -> Tensor:
+    """Gauss-Jordan elimination, since ONNX has no solver. A ridge's matrix needs no pivoting."""
+    system = torch.cat([gram, right], -1)
+    for pivot in range(gram.shape[-1]):
+        row, column = system.narrow(-2, pivot, 1), system.narrow(-1, pivot, 1)
+        row = row / row.narrow(-1, pivot, 1)
+        system = row.where(diagonal[pivot, :, None], system - column * row)
+    return system[..., -1:]
 
 
 def _substitute(factor: Tensor, right: Tensor) -> Tensor:

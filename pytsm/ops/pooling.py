@@ -35,7 +35,9 @@ def time_aware_pooling(
     key_weight: Tensor,
     key_bias: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """For each sequence, over its visits t::
+    """Pools each of several unpadded sequences with HiTANet's local and global attention.
+
+    For each sequence, over its visits t::
 
         local  = softmax_t(local_weight . hidden[t])
         key[t] = relu(key_weight @ time_features(ages[t], time_weight, time_bias) + key_bias)
@@ -43,9 +45,23 @@ def time_aware_pooling(
         fused  = softmax(gate) . (local, global)
         pooled = sum_t fused[t] hidden[t]
 
-    ``hidden`` is [N,E], sequence b being rows ``offsets[b]:offsets[b + 1]``; ``ages`` is [N],
-    ``query`` [B,S], ``gate`` [B,2] and ``key_weight`` [S,F]. Returns ``pooled`` [B,E], zero for an
-    empty sequence, and the local, global and fused weights [N,3] in float32 or wider.
+    Args:
+        hidden: [N,E]. Sequence b is rows ``offsets[b]:offsets[b + 1]``.
+        offsets: [B+1].
+        ages: [N], the time from each visit to its sequence's last.
+        query, gate: [B,S] and [B,2], for each sequence.
+        local_weight: [E].
+        time_weight, time_bias: [F].
+        key_weight, key_bias: [S,F] and [S].
+
+    Returns:
+        ``pooled`` [B,E], which is zero for an empty sequence, and the local, global and fused
+        weights [N,3] in float32 or wider.
+
+    Example:
+        >>> shapes = (2, 5), (2, 2), (8,), (6,), (6,), (5, 6), (5,)
+        >>> hidden, offsets, ages = torch.randn(7, 8), torch.tensor([0, 3, 7]), torch.rand(7)
+        >>> pooled, weights = time_aware_pooling(hidden, offsets, ages, *map(torch.randn, shapes))
     """
     if hidden.dim() != 2 or hidden.shape[1] == 0 or not hidden.is_floating_point():
         raise ValueError(
@@ -102,7 +118,7 @@ def reference(
     h = hidden.to(ages.dtype)
 
     def sums(values: Tensor) -> Tensor:
-        return values.new_zeros(query.shape[0], values.shape[1]).index_add(0, owners, values)
+        return ragged.sum_by_owner(values, owners, query.shape[0])
 
     keys = functional.linear(time_features(ages, time_weight, time_bias), key_weight, key_bias)
     matches = (query[owners] * keys.relu()).sum(1) / query.shape[1] ** 0.5

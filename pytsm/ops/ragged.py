@@ -17,6 +17,15 @@ def locate(offsets: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     return owners, row - offsets.index_select(0, owners)
 
 
+def sum_by_owner(values: Tensor, owners: Tensor, sequences: int) -> Tensor:
+    """[N,C] to [sequences,C]: the sum of each sequence's rows.
+
+    ``index_add`` exports to ONNX's ScatterND, whose threads race in onnxruntime.
+    """
+    sums = values.new_zeros(sequences, values.shape[1])
+    return sums.scatter_add(0, owners[:, None].expand_as(values), values)
+
+
 class Padding:
     """Pads a ragged batch of ``rows`` rows to its longest sequence, for the references."""
 

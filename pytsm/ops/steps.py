@@ -13,7 +13,7 @@ from pytsm.ops.ragged import can_read, check_like, is_eager, locate, subtract_ti
 _KERNEL_TIMES = {torch.float32: "float32", torch.float64: "float64", torch.int64: "int64"}
 
 
-class Steps(NamedTuple):
+class StepLayout(NamedTuple):
     """The N real steps of a [B,T] batch, row after row, and then one summary step for each row."""
 
     offsets: Tensor  # [B+1] where each row's real steps begin
@@ -40,10 +40,10 @@ class Steps(NamedTuple):
         return flat.index_copy(0, self.places, packed).view(batch, self.longest, columns)
 
 
-def real_steps(
+def lay_out_steps(
     times: Tensor, lengths: Tensor | None, dtype: torch.dtype, count: int | None = None
-) -> Steps:
-    """The steps of ``times`` [B,T], with differences of time in ``dtype``.
+) -> StepLayout:
+    """Lays out the real steps of ``times`` [B,T], with differences of time in ``dtype``.
 
     N is ``count`` if given, and else the sum of ``lengths``. Only taking that sum on a GPU makes
     the call wait. Bad values raise where they can be read, and show in ``faults`` elsewhere.
@@ -59,19 +59,21 @@ def real_steps(
         raise TypeError(f"lengths must be integers, not {lengths.dtype}")
     check_like(lengths.device, lengths=(lengths, (batch,)))
     count = _count_steps(lengths, longest, count)
+    if times.is_cuda and can_read(lengths):  # a copy from pinned memory leaves the host free
+        lengths = lengths.long().pin_memory()
     lengths = lengths.to(times.device, torch.int64, non_blocking=lengths.is_cpu)
 
     backend = backends.choose(times.device.type, gpu="triton")
     if backend == "reference" or not _suits_kernel(times, lengths, dtype):
         return reference(times, lengths, dtype, count)
-    steps = _allocate(times, count, with_faults=backend == "triton")
-    buffers = steps._asdict() | {"times": times.contiguous(), "lengths": lengths.contiguous()}
+    layout = _allocate(times, count, with_faults=backend == "triton")
+    buffers = layout._asdict() | {"times": times.contiguous(), "lengths": lengths.contiguous()}
     if backend == "triton":
         importlib.import_module("pytsm.kernels.steps").forward(buffers)
-        return steps
-    kernel = getattr(backends.module(backend), f"real_steps_{_KERNEL_TIMES[times.dtype]}")
+        return layout
+    kernel = getattr(backends.module(backend), f"lay_out_steps_{_KERNEL_TIMES[times.dtype]}")
     if kernel(buffers, batch, longest, count):
-        return steps
+        return layout
     return reference(times, lengths, dtype, count)  # it names the bad time
 
 
@@ -101,7 +103,7 @@ def _suits_kernel(times: Tensor, lengths: Tensor, dtype: torch.dtype) -> bool:
     return dtype is torch.float32 and times.dtype in _KERNEL_TIMES and times.numel() > 0
 
 
-def _allocate(times: Tensor, count: int, with_faults: bool) -> Steps:
+def _allocate(times: Tensor, count: int, with_faults: bool) -> StepLayout:
     batch, longest = times.shape
     total = count + batch
     sizes = [batch + 1, batch + 1, count, count, total, total, total]
@@ -111,7 +113,7 @@ def _allocate(times: Tensor, count: int, with_faults: bool) -> Steps:
     floats = times.new_empty(sum(sizes), dtype=torch.float32).split_with_sizes(sizes)
     gaps, elapsed, ages = floats[:3]
     faults = floats[3] if with_faults else None
-    return Steps(
+    return StepLayout(
         offsets,
         owners,
         places,
@@ -127,7 +129,7 @@ def _allocate(times: Tensor, count: int, with_faults: bool) -> Steps:
     )
 
 
-def reference(times: Tensor, lengths: Tensor, dtype: torch.dtype, count: int) -> Steps:
+def reference(times: Tensor, lengths: Tensor, dtype: torch.dtype, count: int) -> StepLayout:
     """The same in plain torch. Whatever the values, no index that it makes is out of range."""
     (batch, longest), device = times.shape, times.device
     fitting = lengths.clamp(0, longest)
@@ -146,10 +148,8 @@ def reference(times: Tensor, lengths: Tensor, dtype: torch.dtype, count: int) ->
     if can_read(times) and not good_time.all():
         _refuse_times(now, before, owners, steps)
     good = good_time & ~bad_length.index_select(0, owners)
-    gaps, elapsed = (
-        subtract_times(now, before, dtype).where(good, torch.nan),
-        elapsed.where(good, 0),
-    )
+    gaps = subtract_times(now, before, dtype).where(good, torch.nan)
+    elapsed = elapsed.where(good, 0)
     ages = functional.pad(subtract_times(last, now, dtype), (0, batch))
     bad_row = bad_length.long().scatter_add(0, owners, (~good_time).long()) > 0
     faults = torch.zeros_like(bad_row, dtype=dtype).masked_fill(bad_row, torch.nan)
@@ -159,7 +159,7 @@ def reference(times: Tensor, lengths: Tensor, dtype: torch.dtype, count: int) ->
     inverse = torch.cat([torch.arange(count, device=device) + owners, bounds[1:] - 1])
     order = torch.zeros_like(every).scatter(0, inverse, every)
     positions = torch.cat([steps, fitting])
-    return Steps(
+    return StepLayout(
         offsets,
         owners,
         places,

@@ -38,8 +38,8 @@ def by_the_formula(layer, x, times):
 def test_each_step_is_the_formula_on_the_history_up_to_it(options):
     layer, (x, times, lengths) = make(causal=True, **options), batch([6, 0, 3], 7)
     exact, out = copy.deepcopy(layer).double(), layer.steps(x, times, lengths)
-    steps = layer.real_steps(times, lengths)
-    pooled, weights = layer.attend_last(steps.pack(x), steps)
+    layout = layer.lay_out(times, lengths)
+    pooled, weights = layer.attend_last(layout.pack(x), layout)
     for row, length in enumerate(lengths):
         assert not out[row, length:].any()
         assert not weights[row, length:].any()
@@ -108,8 +108,8 @@ def test_compiles_once_and_there_a_bad_time_spoils_only_later_steps():
 def test_no_visits_give_zeros(backend, lengths, longest):
     layer, (x, times, lengths) = make(causal=True), batch(lengths, longest)
     with pytsm.backend(backend):
-        steps = layer.real_steps(times, lengths)
-        results = layer.steps(x, times, lengths), *layer.attend_last(steps.pack(x), steps)
+        layout = layer.lay_out(times, lengths)
+        results = layer.steps(x, times, lengths), *layer.attend_last(layout.pack(x), layout)
     assert [result.shape for result in results] == [x.shape, (len(x), 12), (*times.shape, 3)]
     assert not any(result.any() for result in results)
 
