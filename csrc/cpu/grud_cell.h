@@ -92,6 +92,7 @@ inline const float* row_of(const float* matrix, int64_t row, int64_t width) {
 // Rows of the tensors that the caller laid out by batch are too many streams for the hardware.
 inline void prefetch_row(const float* row, int64_t count) {
   for (int64_t i = 0; i < count; i += 16) __builtin_prefetch(row + i);
+  asm volatile("");  // GCC deletes a loop or a function that does nothing but prefetch
 }
 
 // gx, from decay_x_weight * delta + decay_x_bias.

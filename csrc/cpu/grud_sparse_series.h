@@ -70,6 +70,11 @@ class SparseBatch {
   // Dropout factors.
   float keep_value(int64_t row, int64_t d) const { return in.keep ? keep_row(row)[d] : 1; }
   float keep_mask(int64_t row, int64_t d) const { return keep_value(row, in.variables + d); }
+  void prefetch_keep(int64_t row, int64_t d) const {
+    if (!in.keep) return;
+    prefetch_row(keep_row(row) + d, 1);
+    if (in.parameters.weight_mh) prefetch_row(keep_row(row) + in.variables + d, 1);
+  }
 
   // to [B, variables] = the means after dropout.
   void write_kept_means(Variables variables, const Rows& to) const {
@@ -191,8 +196,8 @@ class SeriesWalk {
         if (every_variable_ || batch_.last(row, d) != batch_.mean(d)) add_slot(d);
       }
     }
+    for (int64_t step = 0; step < batch_.in.length(row); ++step) select_measurements(step);
     for (int64_t step = 0; step < batch_.in.length(row); ++step) {
-      select_measurements(step);
       for (const Measurement& each : measured(step)) {
         if (slot(each.variable) == kNoSlot) add_slot(each.variable);
       }
@@ -285,6 +290,7 @@ class SeriesWalk {
     int64_t count = own_offsets_[step];
     for (int64_t i = batch_.offset(row_, step); i < batch_.offset(row_, step + 1); ++i) {
       const int64_t d = all.columns[i];
+      batch_.prefetch_keep(row_, d);
       own_[count] = {i, d};
       count += (d >= variables_.begin) & (d < variables_.end) & !std::isnan(all.values[i]);
     }
