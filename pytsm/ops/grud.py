@@ -40,6 +40,8 @@ def run_cell(
 
     ``sparse``, if given, holds the values. ``inputs.x`` is then [B,T,0], and gives B and T alone.
     """
+    if torch.jit.is_tracing() and torch.onnx.is_in_onnx_export():
+        raise RuntimeError("tracing would fix GRU-D's number of steps; export with dynamo=True")
     inputs = checked_data(inputs, sparse is not None)
     dtype, device = inputs.weight_hh.dtype, "cpu" if inputs.x.is_cpu else inputs.x.device.type
     backend = "reference" if dtype is torch.float64 else backends.choose(device)

@@ -99,8 +99,8 @@ def checked_sparse(sparse: SparseValues, inputs: Inputs) -> SparseValues:
         ("x.columns", columns, (values.numel(),), torch.int64),
         ("x.offsets", offsets, (offsets.numel(),), torch.int64),
     )
-    if not offsets.numel():
-        raise ValueError("x.offsets must hold at least its leading 0")
+    if offsets.numel() < (2 if values.numel() else 1):
+        raise ValueError("x.offsets must hold a leading 0, and then the end of each real step")
     if "x.values" in _other_dtypes(expected, inputs.weight_hh.device):
         values = _as_float("x.values", values, dtype)
     return SparseValues(values, _as_int64("x.columns", columns), _as_int64("x.offsets", offsets))

@@ -18,6 +18,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from pytsm.ops.scan import Tensors, scan
+
 # An int64 clock's "no step yet", as in NumPy's NaT. A float64 clock uses NaN.
 NO_TIME = torch.iinfo(torch.int64).min
 
@@ -70,22 +72,23 @@ def elapsed(inputs: Inputs, real: Tensor) -> tuple[Tensor, Tensor]:
         time = x.new_full(x.shape[:1], torch.nan, dtype=torch.float64)
         if times is not None and not times.is_floating_point():
             time = times.new_full(x.shape[:1], NO_TIME)
-    time = time[:, None]
+    time, step = time[:, None], torch.arange(x.shape[1], device=x.device)
     fresh = time.isnan() if time.is_floating_point() else time == NO_TIME
     if times is None:
-        times = torch.where(fresh, 0, time + 1) + torch.arange(x.shape[1], device=x.device)
+        times = torch.where(fresh, 0, time + 1) + step
     clock = torch.cat([time, times], dim=1)
-    before = torch.cat([torch.where(fresh, times[:, :1], time), times[:, :-1]], dim=1)
-    steps = torch.where(real, times - before[:, : x.shape[1]], 0).to(x.dtype)
-    return steps, clock.gather(1, real.sum(1, keepdim=True))[:, 0]
+    before = torch.where(fresh & (step == 0), times, clock.index_select(1, step))
+    passed = torch.where(real, times - before, 0).to(x.dtype)
+    return passed, clock.gather(1, real.sum(1, keepdim=True))[:, 0]
 
 
-def faults(inputs: Inputs, real: Tensor, steps: Tensor) -> dict[str, Tensor]:
+def faults(inputs: Inputs, real: Tensor, passed: Tensor) -> dict[str, Tensor]:
     """Where each kind of bad value is, [B,...], by the message that describes it."""
     found = {
         "x is infinite at {}; use NaN for a missing value": inputs.x.isinf() & real[..., None],
-        "times is not finite at {}": ~steps.isfinite(),
-        "times runs backwards at {}; sort each row by time, after any time in the state": steps < 0,
+        "times is not finite at {}": ~passed.isfinite(),
+        "times runs backwards at {}; sort each row by time, after any time in the state": passed
+        < 0,
     }
     if inputs.lengths is None:
         return found
@@ -115,51 +118,68 @@ def reference(inputs: Inputs, forward_fill: bool) -> Outputs:
     last = mean.expand(batch, -1) if inputs.last is None else inputs.last
     gap = x.new_zeros(batch, variables) if inputs.gap is None else inputs.gap
     real = real_steps(inputs)
-    steps, time = elapsed(inputs, real)
+    passed, time = elapsed(inputs, real)
     if x.shape[1] == 0:
         return Outputs(x.new_zeros(batch, 0, size), hidden, last, gap, time)
+
     observed = ~x.isnan() & real[..., None]
-
-    lasts, deltas = [], []
-    for value, seen, step in zip(x.unbind(1), observed.unbind(1), steps.unbind(1), strict=True):
-        deltas.append(gap + step[:, None])
-        lasts.append(torch.where(seen, value, last))
-        last, gap = lasts[-1], torch.where(seen, 0, deltas[-1])
-    latest, delta = torch.stack(lasts, 1), torch.stack(deltas, 1)
-
+    (last, gap), (latest, delta) = scan(_observe, (last, gap), (x, observed, passed))
     if inputs.decay_x_weight is not None and inputs.decay_x_bias is not None:
         gx = torch.exp(-torch.relu(inputs.decay_x_weight * delta + inputs.decay_x_bias))
         filled = torch.where(observed, latest, mean + gx * (latest - mean))
     else:
         filled = latest if forward_fill else torch.where(observed, latest, mean)
+    gh = x.new_ones(batch, x.shape[1], 1)
+    if inputs.decay_h_weight is not None:
+        gh = torch.exp(-torch.relu(linear(delta, inputs.decay_h_weight, inputs.decay_h_bias)))
+    hidden, output = _recur(inputs, hidden, _project(inputs, filled, observed, delta), gh, real)
+
+    bad = torch.stack([where.flatten(1).any(1) for where in faults(inputs, real, passed).values()])
+    poison = torch.where(bad.any(0), torch.nan, 0).to(x.dtype)[:, None]
+    padded = torch.where(real[..., None], output, 0)
+    return Outputs(padded + poison[:, None], hidden + poison, last, gap, time)
+
+
+def _observe(state: Tensors, now: Tensors) -> tuple[Tensors, Tensors]:
+    """One step of each variable's last value and of the time since it was observed."""
+    (last, gap), (value, observed, passed) = state, now
+    last, delta = torch.where(observed, value, last), gap + passed[:, None]
+    return (last, torch.where(observed, 0, delta)), (last, delta)
+
+
+def _project(inputs: Inputs, filled: Tensor, observed: Tensor, delta: Tensor) -> Tensor:
+    """What the variables and the bias add to the gates, [B,T,3H]."""
     paths = [(filled, inputs.weight_ih)]
     if inputs.weight_mh is not None:
-        paths.append((observed.to(x.dtype), inputs.weight_mh))
+        paths.append((observed.to(filled.dtype), inputs.weight_mh))
     if inputs.weight_dh is not None:
         paths.append((delta, inputs.weight_dh))
     features = torch.cat([feature for feature, _ in paths], 2)
-    keep_hidden = None
     if inputs.keep is not None:
-        features, keep_hidden = features * inputs.keep[:, None, :-size], inputs.keep[:, -size:]
-    projected = linear(features, torch.cat([weight for _, weight in paths], 1), inputs.bias)
-    gh = x.new_ones(1, x.shape[1], 1)
-    if inputs.decay_h_weight is not None:
-        gh = torch.exp(-torch.relu(linear(delta, inputs.decay_h_weight, inputs.decay_h_bias)))
+        features = features * inputs.keep[:, None, : features.shape[2]]
+    return linear(features, torch.cat([weight for _, weight in paths], 1), inputs.bias)
 
-    weight_rz, weight_n = inputs.weight_hh.split([2 * size, size])
-    padding, output = inputs.lengths is not None, []
-    for gates, decay, is_real in zip(
-        projected.unbind(1), gh.unbind(1), real.unbind(1), strict=True
-    ):
+
+def _recur(
+    inputs: Inputs, hidden: Tensor, projected: Tensor, gh: Tensor, real: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The state after each row's last real step, and the states [B,T,H] of all steps."""
+    size = inputs.weight_hh.shape[1]
+    # Copies, because an exported loop cannot read two views of one tensor.
+    weight_rz, weight_n = (part.clone() for part in inputs.weight_hh.split([2 * size, size]))
+    keep = None if inputs.keep is None else inputs.keep[:, -size:]
+    has_padding = inputs.lengths is not None
+
+    def step(state: Tensors, now: Tensors) -> tuple[Tensors, Tensors]:
+        (previous,), (gates, decay, is_real) = state, now
         gates_rz, gates_n = gates.split([2 * size, size], 1)
-        decayed = decay * hidden
-        fed = decayed if keep_hidden is None else decayed * keep_hidden
+        decayed = decay * previous
+        fed = decayed if keep is None else decayed * keep
         reset, update = torch.sigmoid(gates_rz + linear(fed, weight_rz)).chunk(2, 1)
         new = torch.tanh(gates_n + linear(reset * fed, weight_n))
-        output.append(decayed + update * (new - decayed))
-        hidden = torch.where(is_real[:, None], output[-1], hidden) if padding else output[-1]
+        output = decayed + update * (new - decayed)
+        kept = torch.where(is_real[:, None], output, previous) if has_padding else output
+        return (kept,), (output,)
 
-    bad = torch.stack([where.flatten(1).any(1) for where in faults(inputs, real, steps).values()])
-    poison = torch.where(bad.any(0), torch.nan, 0).to(x.dtype)[:, None]
-    padded = torch.where(real[..., None], torch.stack(output, 1), 0)
-    return Outputs(padded + poison[:, None], hidden + poison, last, gap, time)
+    (hidden,), (output,) = scan(step, (hidden,), (projected, gh, real))
+    return hidden, output

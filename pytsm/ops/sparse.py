@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pytsm.ops.fused import in_plain_memory
+from pytsm.ops.ragged import can_read, locate
 
 
 class SparseValues(NamedTuple):
@@ -37,18 +37,27 @@ class SparseValues(NamedTuple):
         return cls(steps[observed], observed.nonzero()[:, 1], _offsets(observed.sum(1)))
 
     def dense(self, lengths: Tensor, steps: int, width: int) -> Tensor:
-        """[B, steps, width], with NaN where missing and in the padding."""
-        places, batch = self.places(lengths, steps), lengths.shape[0]
-        x = self.values.new_full((batch * steps, width), torch.nan)
-        return x.index_put((places, self.columns), self.values).unflatten(0, (batch, steps))
+        """The padded batch [B, steps, width], with NaN where missing and in the padding.
+
+        Nothing here waits for a GPU. A measurement without a cell of its own is written as an
+        infinite value, which every layer treats as bad input.
+        """
+        batch, places = lengths.shape[0], self.places(lengths, steps)
+        cells = (places * width + self.columns.clamp(0, width - 1)).clamp(
+            0, batch * steps * width - 1
+        )
+        x = self.values.new_full((batch * steps * width,), torch.nan).scatter(0, cells, self.values)
+        if not self.values.is_cpu:  # where `check` does not look
+            overwritten = (x.gather(0, cells) != self.values) & ~self.values.isnan()
+            bad = overwritten | (self.columns < 0) | (self.columns >= width)
+            x = x.scatter_add(0, cells, torch.where(bad, torch.inf, 0).to(x.dtype))
+        return x.view(batch, steps, width)
 
     def places(self, lengths: Tensor, steps: int) -> Tensor:
         """Each measurement's step in the flattened [B, steps] batch."""
-        count = self.offsets.shape[0] - 1
-        padding = steps - lengths
-        skipped = (padding.cumsum(0) - padding).repeat_interleave(lengths, output_size=count)
-        real = torch.arange(count, device=lengths.device) + skipped
-        return real.repeat_interleave(self.offsets.diff(), output_size=self.values.shape[0])
+        series, step = locate(_offsets(lengths), self.offsets.shape[0] - 1)
+        owners, _ = locate(self.offsets, self.values.shape[0])
+        return (series * steps + step).index_select(0, owners)
 
     def check(self, lengths: Tensor, steps: int, width: int) -> None:
         """Raises ValueError unless these are measurements of a [B, steps, width] batch.
@@ -56,9 +65,7 @@ class SparseValues(NamedTuple):
         Tensors that hold no data, as while tracing, pass. So do those on a GPU, since reading
         them would make the host wait.
         """
-        if not lengths.is_cpu:
-            return
-        if torch.compiler.is_compiling() or not in_plain_memory((*self[1:], lengths)):
+        if not all(map(can_read, (self.columns, self.offsets, lengths))):
             return
         if (outside := (lengths < 0) | (lengths > steps)).any():
             row = int(outside.nonzero()[0])
@@ -77,7 +84,7 @@ class SparseValues(NamedTuple):
         faults = {
             f"has no such variable, of {width},": (self.columns < 0) | (self.columns >= width)
         }
-        if in_plain_memory([self.values]):
+        if can_read(self.values):
             faults["is infinite"] = self.values.isinf()
         cells = places * width + self.columns
         if not (cells.diff() > 0).all():
@@ -93,14 +100,12 @@ class SparseValues(NamedTuple):
 
     def reversed(self, lengths: Tensor) -> "SparseValues":
         """The same measurements, with the steps of each series in reverse order."""
-        count, total = self.offsets.shape[0] - 1, self.values.shape[0]
-        first_plus_last = 2 * lengths.cumsum(0) - lengths - 1
-        sources = first_plus_last.repeat_interleave(lengths, output_size=count)
-        sources = sources - torch.arange(count, device=lengths.device)
-        sizes = self.offsets.diff()[sources]
-        offsets = _offsets(sizes)
-        shifts = (self.offsets[sources] - offsets[:-1]).repeat_interleave(sizes, output_size=total)
-        order = torch.arange(total, device=lengths.device) + shifts
+        count, total, firsts = self.offsets.shape[0] - 1, self.values.shape[0], _offsets(lengths)
+        series, step = locate(firsts, count)
+        sources = (firsts[series + 1] - 1 - step).clamp(0, count - 1)
+        offsets = _offsets(self.offsets.diff()[sources])
+        owners, within_step = locate(offsets, total)
+        order = (self.offsets[sources[owners]] + within_step).clamp(0, total - 1)
         return SparseValues(self.values.index_select(0, order), self.columns[order], offsets)
 
 

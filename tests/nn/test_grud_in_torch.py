@@ -46,21 +46,29 @@ def test_export_runs_at_another_length(strict):
     assert_close(*(with_gradients(run, run(*given)[0]) for run in (exported, layer)))
 
 
-def test_the_streaming_step_runs_in_onnxruntime():
+def test_onnx_runs_any_batch_and_length_and_streams():
     runtime = pytest.importorskip("onnxruntime")
-    layer, (x, times) = GRUD(3, 8, num_layers=2).eval(), gappy(2, 6, 3)
-    state = layer.initial_state(2)
-    program = torch.onnx.export(
-        layer, (x[:, :1], times[:, :1]), kwargs={"state": state}, verbose=False
-    )
+    layer, free = GRUD(3, 8).eval(), torch.export.Dim.DYNAMIC
+    rows, both = {0: free}, {0: free, 1: free}
+    example = (*batch(4, 7), layer.initial_state(4))
+    shapes = (both, both, rows, GRUDState(*[rows] * 5))
+    program = torch.onnx.export(layer, example, dynamic_shapes=shapes, verbose=False)
     session = runtime.InferenceSession(program.model_proto.SerializeToString())
-    wanted, last = layer(x, times)
-    for step in range(6):
-        given = (x[:, step, None], times[:, step, None], *state)
-        feed = {slot.name: t.numpy() for slot, t in zip(session.get_inputs(), given, strict=True)}
-        output, *state = map(torch.from_numpy, session.run(None, feed))
-        assert_close(output[:, 0], wanted[:, step])
-    assert_close(GRUDState(*state), last)
+    state = layer.initial_state(5)
+    for piece, steps in enumerate([13, 1, 2]):
+        x, times, lengths = batch(5, steps)
+        given = x, times + 100 * piece, lengths - (torch.arange(5) == piece).long()
+        slots = zip(session.get_inputs(), (*given, *state), strict=True)
+        found = session.run(None, {slot.name: t.numpy(force=True) for slot, t in slots})
+        output, state = layer(*given, state)
+        assert_close(list(map(torch.from_numpy, found)), [output, *state], equal_nan=True)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+def test_the_tracing_onnx_exporter_is_refused(backend):
+    with pytsm.backend(backend), pytest.raises(RuntimeError, match="dynamo=True"):
+        torch.onnx.export(GRUD(3, 8), batch(4, 7), io.BytesIO(), dynamo=False)
 
 
 @pytest.mark.parametrize("backend", ["auto", "reference"])
