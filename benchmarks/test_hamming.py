@@ -8,6 +8,7 @@ import pytest
 import pytsm
 from benchmarks.measure import peak_memory, race
 from pytsm.ops import backends
+from pytsm.timing import faiss_searches
 from tests.hamming_cases import clustered, equal, far_to_near, uniform
 
 faiss = pytest.importorskip("faiss")
@@ -37,48 +38,48 @@ SHAPES = [  # codes, bits, queries, k, kind
 @pytest.mark.parametrize(("count", "bits", "query_count", "k", "kind"), SHAPES)
 def test_search(benchmark, report, count, bits, query_count, k, kind):
     codes, queries = kind(count, bits // 8), kind(query_count, bits // 8, seed=1)
-    index, peer = pytsm.HammingIndex(bits), faiss.IndexBinaryFlat(bits)
+    index, peers = pytsm.HammingIndex(bits), faiss_searches(codes, queries, k)
     index.add(codes)
-    peer.add(codes)
     # Small calls are timed in runs, so that choosing the backend counts for neither side.
-    repeats = range(200 if count * query_count < M else 1)
+    repeats = 200 if count * query_count < M else 1
 
-    def ours(backend):
+    def run(call, backend="auto"):
         with pytsm.backend(backend):
-            for _ in repeats:
-                found = index.search(queries, k)
+            for _ in range(repeats):
+                found = call()
         return found
 
-    def theirs(level, use_heap):
-        faiss.SIMDConfig.set_level(level)
-        peer.use_heap = use_heap
-        for _ in repeats:
-            found = peer.search(queries, k)
-        return found
-
-    levels = {"auto": faiss.SIMDConfig.get_level()}
+    ours = functools.partial(index.search, queries, k)
+    contenders = {"pytsm": functools.partial(run, ours)}
     if "avx512" in backends.instruction_sets():
-        levels["avx2"] = faiss.SIMDLevel_AVX2
-    contenders = {name: functools.partial(ours, name) for name in levels}
-    for name, level in levels.items():
-        assert np.array_equal(ours(name)[0], theirs(level, k < 100)[0])
-        for use_heap in (True, False):
-            contenders[f"faiss {name} {use_heap}"] = functools.partial(theirs, level, use_heap)
+        contenders["pytsm, AVX2"] = functools.partial(run, ours, "avx2")
+    contenders |= {name: functools.partial(run, call) for name, call in peers.items()}
+    distances = ours()[0]
+    assert all(np.array_equal(call()[0], distances) for call in contenders.values())
     times = race(benchmark, contenders, seconds=0.25)
-    faiss.SIMDConfig.set_level(levels["auto"])
 
+    best = min(times[name] for name in peers)
     row = {"codes": count, "bits": bits, "queries": query_count, "k": k, "kind": kind.__name__}
-    for name, label in zip(levels, ("", "AVX2 "), strict=False):
-        prefix = "faiss" if name == "auto" else "faiss avx2"
-        best = min(seconds for other, seconds in times.items() if other.startswith(prefix))
-        row[f"{label}ms"] = 1e3 * times[name] / len(repeats)
-        row[f"{label}FAISS ms"] = 1e3 * best / len(repeats)
-        row[f"{label}ratio"] = best / times[name]
-    row["ratio to FAISS's default level"] = (
-        min(times[f"faiss auto {h}"] for h in (True, False)) / times["auto"]
-    )
+    row |= {"ms": 1e3 * times["pytsm"] / repeats, "FAISS ms": 1e3 * best / repeats}
+    row["ratio"] = best / times["pytsm"]
+    if "pytsm, AVX2" in times:
+        row["AVX2 ratio"] = min(times[n] for n in peers if "AVX2" in n) / times["pytsm, AVX2"]
     row["peak MB"] = round(peak_memory(lambda: index.search(queries, k)) / 1e6)
     report("Hamming top-k", **row)
+
+
+@pytest.mark.parametrize("query_count", [1, 256])
+def test_many_adds(benchmark, report, query_count):
+    """A history as ``Retriever.add`` builds it, beside the same codes added at once."""
+    codes, queries = uniform(20 * M), uniform(query_count, seed=1)
+    many, one = pytsm.HammingIndex(64), pytsm.HammingIndex(64)
+    one.add(codes, times=0, groups=0)
+    for part in np.split(codes, 500):
+        many.add(part, times=0, groups=0)
+    calls = {"500 adds": lambda: many.search(queries, 10), "one": lambda: one.search(queries, 10)}
+    assert np.array_equal(*(call() for call in calls.values()))
+    times = {f"{name} ms": 1e3 * s for name, s in race(benchmark, calls).items()}
+    report("20M codes from many adds", queries=query_count, **times)
 
 
 @pytest.mark.parametrize(("query_count", "radius"), [(1, 16), (256, 16), (256, 20)])

@@ -72,6 +72,19 @@ def test_batches(benchmark, report, case):
     )
 
 
+@pytest.mark.parametrize("count", [1] if DRY_RUN else [1, 256])
+def test_many_adds(benchmark, report, count):
+    """A history as ``Retriever.add`` builds it, beside the same codes added at once."""
+    codes, queries = random_codes(50 * MILLION, 64), random_codes(count, 64)
+    one, many = index_of(codes, times=0, groups=0), pytsm.HammingIndex(64).to(DEVICE)
+    for part in codes.cpu().chunk(500):
+        many.add(part, times=0, groups=0)
+    calls = {"500 adds": lambda: many.search(queries, 10), "one": lambda: one.search(queries, 10)}
+    torch.testing.assert_close(*(call() for call in calls.values()))
+    times = {f"{name} ms": 1e3 * s for name, s in race_on_gpu(benchmark, calls).items()}
+    report("Search on the GPU after many adds", codes=len(codes), queries=count, **times)
+
+
 @pytest.fixture(scope="module")
 def billion():
     """An index of 1B 64-bit codes, or fewer on a small GPU, and those codes."""

@@ -18,6 +18,7 @@ import torch
 import pytsm
 from benchmarks.measure import peak_memory, race, seconds_of
 from pytsm.index import Batch
+from pytsm.timing import faiss_searches
 from tests.hamming_cases import clustered, uniform
 from tests.index_processes import kill_saves, open_in_processes
 
@@ -54,27 +55,19 @@ def folder(tmp_path):
 @pytest.mark.parametrize("kind", [uniform, clustered])
 def test_tables(benchmark, report, kind):
     count, queries = 100 * M, kind(256, seed=1)
-    plain, index = pytsm.HammingIndex(64), pytsm.HammingIndex(64)
-    peer = faiss.IndexBinaryFlat(64)
-    for codes in chunks(kind, count):
-        for each in (plain, index, peer):
-            each.add(codes)
+    plain, index = (filled(pytsm.HammingIndex(64), kind, count) for _ in range(2))
+    peers = faiss_searches(np.concatenate(list(chunks(kind, count))), queries[:1], 10)
     row = {"kind": kind.__name__}
     peak = peak_memory(lambda: row.update({"optimize s": seconds_of(index.optimize)}))
     held = sum(segment.size for segment in index._contents.segments)
     row |= {"bytes a code": held / count, "peak rise, bytes a code": peak / count}
     assert np.array_equal(index.search(queries, 10), plain.search(queries, 10))
-    assert np.array_equal(index.search(queries[:4], 10)[0], peer.search(queries[:4], 10)[0])
-
-    def flat(use_heap):
-        peer.use_heap = use_heap
-        peer.search(queries[:1], 10)
+    assert np.array_equal(index.search(queries[:1], 10)[0], peers["FAISS/heap"]()[0])
 
     contenders = {
         "tables": one_at_a_time(index, queries),
         "scan": one_at_a_time(plain, queries),
-        "FAISS heap": functools.partial(flat, True),
-        "FAISS counting": functools.partial(flat, False),
+        **peers,
         "tables, k=100": one_at_a_time(index, queries, 100),
         "tables, k=10000": one_at_a_time(index, queries, 10_000),
         "scan, k=10000": one_at_a_time(plain, queries, 10_000),
@@ -82,7 +75,7 @@ def test_tables(benchmark, report, kind):
         "scan, 256 queries": lambda: plain.search(queries, 10),
     }
     times = race(benchmark, contenders)
-    ratio = min(times["FAISS heap"], times["FAISS counting"]) / times["tables"]
+    ratio = min(times[name] for name in peers) / times["tables"]
     report("100M codes, one query, k = 10", **row, **milliseconds(times), ratio=ratio)
 
 
@@ -125,14 +118,15 @@ def test_bandwidth(benchmark, report, count):
     report("One query beside torch's fastest read", codes=count, **rates, share=share)
 
 
-def test_opening_after_many_saves(benchmark, report, folder):
-    index = pytsm.HammingIndex(64)
-    for saves in range(1, 301):
-        index.add(uniform(10_000, seed=saves), times=saves, groups=saves)
+def test_many_small_saves(benchmark, report, folder):
+    index, start = pytsm.HammingIndex(64), time.perf_counter()
+    for saves in range(1, 1001):
+        index.add(uniform(100, seed=saves), times=saves, groups=saves)
         index.save(folder)
-        if saves in (1, 30, 300):
+        if saves in (100, 1000):
+            row = {"rounds": saves, "s": time.perf_counter() - start}
             seconds = min(seconds_of(lambda: pytsm.HammingIndex.load(folder)) for _ in range(5))
-            report("Opening", saves=saves, ms=1e3 * seconds)
+            report("Rounds of adding 100 rows and saving", **row, **{"load ms": 1e3 * seconds})
     benchmark.pedantic(pytsm.HammingIndex.load, (folder,))
 
 

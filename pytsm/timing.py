@@ -6,6 +6,7 @@ import io
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 import pytsm
 from pytsm.nn.attention import TimeAwareAttention
+from pytsm.ops import backends
 from pytsm.ops.least_squares import least_squares_attention
 
 Calls = dict[str, Callable[[], Any]]
@@ -138,26 +140,43 @@ def least_squares(
     return {"pytsm": ours, "plain torch": _in_plain_torch(ours)}
 
 
+def faiss_searches(codes: np.ndarray, queries: np.ndarray, k: int) -> Calls:
+    """FAISS's exact search at each setting that may be its fastest; none if it is not installed.
+
+    Those are a heap and counting, each at FAISS's default SIMD level and at AVX2 if that is lower.
+    """
+    if not (faiss := peer("faiss")):
+        return {}
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    flat = faiss.IndexBinaryFlat(8 * codes.shape[1])
+    flat.add(codes)
+
+    def search(use_heap: bool) -> tuple[np.ndarray, np.ndarray]:
+        flat.use_heap = use_heap
+        return flat.search(queries, k)
+
+    def search_with_avx2(use_heap: bool) -> tuple[np.ndarray, np.ndarray]:
+        default = faiss.SIMDConfig.get_level()
+        faiss.SIMDConfig.set_level(faiss.SIMDLevel_AVX2)
+        found = search(use_heap)
+        faiss.SIMDConfig.set_level(default)
+        return found
+
+    calls: Calls = {}
+    for method, use_heap in ("heap", True), ("counting", False):
+        calls[f"FAISS/{method}"] = partial(search, use_heap)
+        if "avx512" in backends.instruction_sets() and hasattr(faiss, "SIMDConfig"):
+            calls[f"FAISS/{method}, AVX2"] = partial(search_with_avx2, use_heap)
+    return calls
+
+
 def search(codes: int, queries: int, bits: int, k: int, device: torch.device) -> Calls:
     """Exact search in uniform codes. FAISS runs on the CPU, and must find the same distances."""
     index, rng = pytsm.HammingIndex(bits), np.random.default_rng(0)
     stored, asked = (rng.integers(0, 256, (n, bits // 8), np.uint8) for n in (codes, queries))
     index.add(stored)
     index.to(device)
-    calls: Calls = {"pytsm": lambda: index.search(asked, k)}
-    if faiss := peer("faiss"):
-        faiss.omp_set_num_threads(torch.get_num_threads())
-        flat = faiss.IndexBinaryFlat(bits)
-        flat.add(stored)
-
-        def with_faiss(heap: bool) -> Any:
-            flat.use_heap = heap
-            return flat.search(asked, k)
-
-        if not np.array_equal(with_faiss(True)[0][:, :codes], calls["pytsm"]()[0][:, :codes]):
-            raise RuntimeError("pytsm and FAISS found different distances")
-        calls |= {
-            "FAISS, heap": lambda: with_faiss(True),
-            "FAISS, counting": lambda: with_faiss(False),
-        }
-    return calls
+    peers, distances = faiss_searches(stored, asked, k), index.search(asked, k)[0]
+    if peers and not np.array_equal(peers["FAISS/heap"]()[0][:, :codes], distances[:, :codes]):
+        raise RuntimeError("pytsm and FAISS found different distances")
+    return {"pytsm": lambda: index.search(asked, k), **peers}

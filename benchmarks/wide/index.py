@@ -9,27 +9,10 @@ import torch
 
 import pytsm
 from benchmarks.wide.job import Job, flushed
+from pytsm.timing import faiss_searches
 from tests import hamming_cases
 
 M = 1_000_000
-
-
-def faiss_searches(codes, queries, k):
-    """IndexBinaryFlat by heap and by counting, at its own SIMD level and at AVX2."""
-    flat, own = faiss.IndexBinaryFlat(8 * codes.shape[1]), faiss.SIMDConfig.get_level()
-    flat.add(codes)
-
-    def search(level, use_heap):
-        flat.use_heap = use_heap
-        if level == own:
-            return flat.search(queries, k)
-        faiss.SIMDConfig.set_level(level)
-        found = flat.search(queries, k)
-        faiss.SIMDConfig.set_level(own)
-        return found
-
-    settings = itertools.product({own, min(own, faiss.SIMDLevel_AVX2)}, (True, False))
-    return {f"FAISS/{setting}": functools.partial(search, *setting) for setting in settings}
 
 
 class Searching(Job):

@@ -11,6 +11,7 @@ from pytsm.index.contents import Contents
 from pytsm.index.forking import new_lock
 from pytsm.index.records import FILTER_COLUMNS, Question
 from pytsm.ops import hamming
+from pytsm.ops.hamming import SearchKind
 
 _SENT_ROWS = 1 << 22  # at a time, which bounds the host's memory
 _SPARE_SHARE = 8  # a buffer that must grow leaves an eighth free for later adds
@@ -78,7 +79,7 @@ class DeviceCopy:
         return self._live.get(contents)
 
     def search(
-        self, contents: Contents, kind: str, asked: Question, reach: int
+        self, contents: Contents, kind: SearchKind, asked: Question, reach: int
     ) -> Sequence[Tensor]:
         op = hamming.hamming_topk if kind == "topk" else hamming.hamming_within
         queries = self._tensor(asked["queries"])

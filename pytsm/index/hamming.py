@@ -12,17 +12,28 @@ from pytsm.index import search, storage
 from pytsm.index.contents import Contents
 from pytsm.index.device import DeviceCopy
 from pytsm.index.forking import new_lock
-from pytsm.index.records import Batch, as_bytes, as_integers
+from pytsm.index.records import ArrayOrTensor, Batch, Integers, Times, as_bytes, as_integers
 from pytsm.index.searchable import Searchable, empty_contents
+from pytsm.ops.hamming import SearchKind
 
-_WAITING_BYTES, _WAITING_ADDS = 1 << 17, 256  # so the next reader joins at most 32 MB
+# Small adds wait in a list until the index is next read, which then joins at most 32 MB.
+_WAITING_BYTES, _WAITING_ADDS = 1 << 17, 256
 
 
 class HammingIndex(Searchable):
-    """Exact search by Hamming distance among codes of ``bits`` bits, packed as uint8 [N, bits/8].
+    """Finds the nearest binary codes by Hamming distance, exactly, in memory or in a saved folder.
 
-    Arrays give arrays and tensors give tensors. Any number of threads may search while others
-    add, remove, optimize or save. ``notes`` is a dict of your own, saved as JSON with the rows.
+    Any number of threads may search while others add, remove, optimize or save. The attribute
+    ``notes`` is a dict of your own, which is saved as JSON with the rows.
+
+    Args:
+        bits: The length of a code, a multiple of 8. Codes are packed as uint8 [N, bits/8].
+        encoder: A tag of the model that makes the codes. A call that names another is refused.
+
+    Example:
+        >>> index = pytsm.HammingIndex(64)
+        >>> index.add(codes)
+        >>> distances, ids = index.search(codes[:3], k=5)
     """
 
     # The contents, and small adds of bare codes that are not yet in them. One attribute holds
@@ -61,27 +72,36 @@ class HammingIndex(Searchable):
         self._state = contents, []
 
     def _find(
-        self, contents: Contents, kind: str, asked: search.Question, reach: int
-    ) -> Sequence[Any]:
+        self, contents: Contents, kind: SearchKind, asked: search.Question, reach: int
+    ) -> Sequence[ArrayOrTensor]:
         if copy := self._copy:
             return copy.search(contents, kind, asked, reach)
         return search.on_cpu(contents, kind, asked, reach)
 
     def add(
         self,
-        codes: Any,
-        ids: Any = None,
-        times: Any = None,
-        groups: Any = None,
-        payload: Any = None,
+        codes: ArrayLike,
+        ids: Integers | None = None,
+        times: Times | None = None,
+        groups: Integers | None = None,
+        payload: ArrayLike | None = None,
         *,
         encoder: str | None = None,
     ) -> None:
         """Appends copies of the codes. Bad input leaves the index as it was.
 
-        ``ids`` are unique and not negative; by default they count on from the highest ever added.
-        ``times`` (integers or datetimes), ``groups`` (integers) and ``payload`` (uint8 [N, bytes])
-        are given with every add or with none.
+        Each of ``times``, ``groups`` and ``payload`` is given with every add or with none.
+
+        Args:
+            codes: uint8 [N, bits/8] of packed bits.
+            ids: Unique integers from 0. By default they count on from the highest ever added.
+            times: Integers or datetimes, for the filter ``before``.
+            groups: Integers, for the filter ``exclude_group``.
+            payload: uint8 [N, any width], which the index only hands back.
+            encoder: The tag of what made the codes, which must be the index's own.
+
+        Example:
+            >>> index.add(codes, times=days, groups=patients)
         """
         self._check_encoder(encoder)
         with self._changing:
@@ -95,7 +115,7 @@ class HammingIndex(Searchable):
                     return
             self._contents = self._contents.adding(Batch(codes, ids, times, groups, payload))
 
-    def remove(self, ids: Any) -> int:
+    def remove(self, ids: Integers) -> int:
         """Removes those of the ids that are present, and returns how many were."""
         ids = as_integers("ids", ids)
         with self._changing:
@@ -103,7 +123,7 @@ class HammingIndex(Searchable):
             self._contents = self._contents.without(ids)
             return count - len(self)
 
-    def update(self, batches: Iterable[Batch], remove: ArrayLike = ()) -> None:
+    def update(self, batches: Iterable[Batch], remove: Integers = ()) -> None:
         """Removes some rows and adds others in one step: a search sees all of it or none.
 
         Args:
@@ -159,7 +179,7 @@ class HammingIndex(Searchable):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
-        """Maps a saved index into memory, without reading its rows."""
+        """Opens the index that was saved at ``path``. Its large files are mapped, not read."""
         saved, seen = storage.load(storage.folder_of(path))
         index = cls(saved.contents.bits, encoder=saved.encoder)
         index._contents, index.notes, index._seen = saved.contents, saved.notes, seen

@@ -1,20 +1,26 @@
 """What goes into an index and what comes out, and the checks on the way in."""
 
 import contextlib
-from typing import Any, NamedTuple
+import datetime
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 MAX_ID = 2**63 - 1
 FILTER_COLUMNS = {"before": "times", "exclude_group": "groups"}  # what each filter reads
 _UINT8 = np.dtype(np.uint8)
 
-Question = dict[str, Any]  # "queries", and those of "before", "exclude_group" and "allow" given
+ArrayOrTensor: TypeAlias = np.ndarray | Tensor
+Integers: TypeAlias = ArrayLike | set[int]  # one or several
+Times: TypeAlias = ArrayLike | datetime.date  # integers or datetimes; one or several
+# A checked search: "queries", and those of "before", "exclude_group" and "allow" that were given.
+Question: TypeAlias = dict[str, Any]
 
 
 class Batch(NamedTuple):
-    """N rows. All but the codes are optional."""
+    """Rows of an index, as arrays or tensors. All columns but the codes are optional."""
 
     codes: Any  # uint8 [N, bits/8]
     ids: Any = None  # int64 [N]
@@ -24,7 +30,7 @@ class Batch(NamedTuple):
 
 
 class Hits(NamedTuple):
-    """The [Q,k] hits of a search. Columns that the index lacks are None; padding holds zeros."""
+    """The hits of a search, as [Q, k] arrays or tensors. A column that the index lacks is None."""
 
     distances: Any
     ids: Any
@@ -33,19 +39,19 @@ class Hits(NamedTuple):
     payload: Any = None
 
 
-def _array(values: Any) -> np.ndarray:
+def _array(values: object) -> np.ndarray:
     if isinstance(values, Tensor):
         return values.numpy(force=True)
     return np.asarray(values)
 
 
-def as_bytes(name: str, values: Any, width: int | None = None) -> np.ndarray:
+def as_bytes(name: str, values: ArrayLike, width: int | None = None) -> np.ndarray:
     """A contiguous uint8 [N, width] array, which may share the caller's memory."""
     array = values if type(values) is np.ndarray else _array(values)
     if array.dtype != _UINT8:
         remedy = "; numpy.packbits(bits, axis=1) packs them" if width else ""
         raise TypeError(f"{name} must be uint8, not {array.dtype}{remedy}")
-    if array.ndim != 2 or array.shape[1] != (width or array.shape[1] or 1):
+    if array.ndim != 2 or array.shape[1] == 0 or width not in (None, array.shape[1]):
         shape = f"[rows, {width}] for {8 * width} bits" if width else "[rows, bytes]"
         raise ValueError(f"{name} must have shape {shape}, not {list(array.shape)}")
     return np.ascontiguousarray(array)
@@ -61,7 +67,7 @@ def _nanoseconds(name: str, array: np.ndarray) -> np.ndarray:
     raise ValueError(f"{name} must be whole nanoseconds within the years 1678 to 2261")
 
 
-def _with_datetimes(values: Any) -> np.ndarray:
+def _with_datetimes(values: object) -> np.ndarray:
     """Turns pandas' and Python's datetimes, which NumPy sees as objects, into datetime64 in UTC."""
     dtype = getattr(values, "dtype", None)
     if getattr(dtype, "tz", None):
@@ -80,7 +86,7 @@ def _with_datetimes(values: Any) -> np.ndarray:
 
 
 def as_integers(
-    name: str, values: Any, count: int | None = None, dates: bool = False
+    name: str, values: Integers | Times, count: int | None = None, dates: bool = False
 ) -> np.ndarray:
     """A contiguous int64 [count] array. One value stands for ``count`` equal ones."""
     if isinstance(values, set | frozenset):

@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pytsm.index.contents import Contents
-from pytsm.index.records import Batch, Hits, as_integers
-from pytsm.index.search import Question, question
-from pytsm.ops.hamming import MAX_BITS, checked_k, whole_number
+from pytsm.index.records import ArrayOrTensor, Batch, Hits, Integers, Question, Times, as_integers
+from pytsm.index.search import question
+from pytsm.ops.hamming import MAX_BITS, SearchKind, checked_k, whole_number
 
 
 def empty_contents(bits: int) -> Contents:
@@ -19,7 +20,7 @@ def empty_contents(bits: int) -> Contents:
     return Contents(int(bits))
 
 
-def _like(given: Any, results: Sequence[Any]) -> Any:
+def _like(given: object, results: Sequence[ArrayOrTensor]) -> Any:
     """Tensors on the device of ``given`` if that is a tensor, and arrays otherwise."""
     if isinstance(given, Tensor):
         return tuple(torch.as_tensor(result, device=given.device) for result in results)
@@ -27,6 +28,8 @@ def _like(given: Any, results: Sequence[Any]) -> Any:
 
 
 class Searchable:
+    """A subclass says in ``_find`` where the rows are searched."""
+
     _device: torch.device | None = None  # where queries are wanted, unless as arrays
 
     def __init__(self, contents: Contents, encoder: str | None, notes: dict[str, Any]) -> None:
@@ -35,7 +38,9 @@ class Searchable:
         self._contents, self._encoder = contents, encoder
         self.notes = notes
 
-    def _find(self, contents: Contents, kind: str, asked: Question, reach: int) -> Sequence[Any]:
+    def _find(
+        self, contents: Contents, kind: SearchKind, asked: Question, reach: int
+    ) -> Sequence[ArrayOrTensor]:
         """What the op ``hamming_KIND`` returns, as arrays or tensors."""
         raise NotImplementedError
 
@@ -62,36 +67,52 @@ class Searchable:
             )
 
     def _search(
-        self, kind: str, queries: Any, reach: int, filters: tuple[Any, ...], encoder: str | None
-    ) -> tuple[Contents, Sequence[Any]]:
+        self,
+        kind: SearchKind,
+        queries: ArrayLike,
+        reach: int,
+        filters: tuple[Times | None, Integers | None, Integers | None],
+        encoder: str | None,
+    ) -> tuple[Contents, Sequence[ArrayOrTensor]]:
         self._check_encoder(encoder)
         contents = self._contents
-        asked = question(contents, queries, *filters, self._device)  # type: ignore[call-arg]
+        asked = question(contents, queries, *filters, self._device)
         if kind == "topk":
             reach = checked_k(reach, len(asked["queries"]), contents.row_count)
         return contents, self._find(contents, kind, asked, reach)
 
     @staticmethod
-    def _with_ids(queries: Any, contents: Contents, found: Sequence[Any]) -> Any:
+    def _with_ids(queries: ArrayLike, contents: Contents, found: Sequence[ArrayOrTensor]) -> Any:
+        """``found`` with ids in place of its rows, and of the same kind as the queries."""
         if not contents.ids_are_rows:
             found = (*found[:-1], contents.gather("ids", *_like(None, found[-1:])))
         return found if type(found[-1]) is type(queries) is np.ndarray else _like(queries, found)
 
     def search(
         self,
-        queries: Any,
+        queries: ArrayLike,
         k: int,
-        before: Any = None,
-        exclude_group: Any = None,
-        allow: Any = None,
+        before: Times | None = None,
+        exclude_group: Integers | None = None,
+        allow: Integers | None = None,
         *,
         encoder: str | None = None,
-    ) -> tuple[Any, Any]:
-        """The ``k`` nearest codes to each query [Q, bits/8], as int32 distances, int64 ids [Q,k].
+    ) -> tuple[ArrayOrTensor, ArrayOrTensor]:
+        """Finds the ``k`` nearest codes to each query, by distance and then by order of insertion.
 
-        Hits are ordered by distance, then by insertion, and padded with distance ``bits + 1`` and
-        id -1. ``before`` admits only earlier times and ``exclude_group`` only other groups; each is
-        one value, or one for each query. ``allow`` admits only the ids that it lists.
+        Args:
+            queries: uint8 [Q, bits/8] of packed bits. Tensors give tensors, and arrays arrays.
+            k: The number of hits for each query.
+            before: Admits only rows with an earlier time. One value, or one for each query.
+            exclude_group: Admits only rows of other groups. One value, or one for each query.
+            allow: Admits only the rows with these ids.
+            encoder: The tag of what made the queries, which must be the index's own.
+
+        Returns:
+            int32 distances and int64 ids, both [Q, k], padded with ``bits + 1`` and -1.
+
+        Example:
+            >>> distances, ids = index.search(codes[:3], k=5, exclude_group=patients[:3])
         """
         filters = before, exclude_group, allow
         contents, found = self._search("topk", queries, k, filters, encoder)
@@ -99,15 +120,24 @@ class Searchable:
 
     def nearest(
         self,
-        queries: Any,
+        queries: ArrayLike,
         k: int,
-        before: Any = None,
-        exclude_group: Any = None,
-        allow: Any = None,
+        before: Times | None = None,
+        exclude_group: Integers | None = None,
+        allow: Integers | None = None,
         *,
         encoder: str | None = None,
     ) -> Hits:
-        """Like :meth:`search`, with each hit's time, group and payload."""
+        """Finds what :meth:`search` does, with each hit's time, group and payload.
+
+        ``queries``, ``k``, ``before``, ``exclude_group``, ``allow`` and ``encoder`` are as there.
+
+        Returns:
+            The hits. In padding, the added columns hold zeros.
+
+        Example:
+            >>> index.nearest(codes[:3], k=5).groups
+        """
         filters = before, exclude_group, allow
         contents, found = self._search("topk", queries, k, filters, encoder)
         (rows,) = _like(None, found[1:])
@@ -117,24 +147,30 @@ class Searchable:
 
     def range_search(
         self,
-        queries: Any,
+        queries: ArrayLike,
         radius: int,
-        before: Any = None,
-        exclude_group: Any = None,
-        allow: Any = None,
+        before: Times | None = None,
+        exclude_group: Integers | None = None,
+        allow: Integers | None = None,
         *,
         encoder: str | None = None,
-    ) -> tuple[Any, Any, Any]:
-        """Every code at ``radius`` or nearer, as ``(offsets, distances, ids)``.
+    ) -> tuple[ArrayOrTensor, ArrayOrTensor, ArrayOrTensor]:
+        """Finds every code at ``radius`` or nearer, in the order of :meth:`search`.
 
-        Query i's hits stand at ``offsets[i]:offsets[i + 1]``, in the order of :meth:`search`.
+        ``queries``, ``before``, ``exclude_group``, ``allow`` and ``encoder`` are as there.
+
+        Returns:
+            ``(offsets, distances, ids)``. Query i's hits stand at ``offsets[i]:offsets[i + 1]``.
+
+        Example:
+            >>> offsets, distances, ids = index.range_search(codes[:3], radius=8)
         """
         radius = min(whole_number("radius", radius, 0), self.bits)
         filters = before, exclude_group, allow
         return self._with_ids(queries, *self._search("within", queries, radius, filters, encoder))
 
-    def get(self, ids: Any) -> Batch:
-        """The rows with these ids. Raises KeyError if one is absent."""
+    def get(self, ids: Integers) -> Batch:
+        """Returns the rows with these ``ids``. Raises KeyError if one is absent."""
         contents = self._contents
         rows = contents.take(contents.rows_of(as_integers("ids", ids)))
         return Batch(*(None if column is None else _like(ids, [column])[0] for column in rows))

@@ -13,6 +13,7 @@ from pytsm.index.contents import JOIN_BYTES, Contents
 from pytsm.index.forking import cached
 from pytsm.index.records import Batch
 from pytsm.index.segment import Segment
+from pytsm.ops.hamming import SearchKind
 
 _ROW_STEP = 512  # a segment is cut at a whole cache line of its bitmap
 
@@ -78,7 +79,9 @@ def open_shard(shard: Shard) -> Shard:
     return shard
 
 
-def search_shard(shard: Shard, kind: str, asked: search.Question, reach: int) -> list[np.ndarray]:
+def search_shard(
+    shard: Shard, kind: SearchKind, asked: search.Question, reach: int
+) -> list[np.ndarray]:
     found = [torch.from_numpy(part) for part in search.on_cpu(shard.contents, kind, asked, reach)]
     return [part.numpy() for part in search.renumbered(found, shard.first_row)]
 

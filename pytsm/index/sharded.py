@@ -8,15 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import torch
-from numpy.typing import ArrayLike
 
 from pytsm.index import search, shard, storage
 from pytsm.index.contents import Contents
 from pytsm.index.forking import new_lock
-from pytsm.index.records import MAX_ID, Batch, as_integers
+from pytsm.index.records import MAX_ID, ArrayOrTensor, Batch, Integers, as_integers
 from pytsm.index.searchable import Searchable, empty_contents
 from pytsm.index.segment import File, Segment
-from pytsm.ops.hamming import whole_number
+from pytsm.ops.hamming import SearchKind, whole_number
 
 try:
     import dask
@@ -37,7 +36,7 @@ _WORKER_PATIENCE_SECONDS = 60  # for which a cluster may be without any worker
 _ATTEMPTS = 3  # of a call whose workers are all lost
 
 Notes = Callable[[list[dict[str, Any]]], dict[str, Any]]
-Removals = Callable[[list[dict[str, Any]]], ArrayLike]
+Removals = Callable[[list[dict[str, Any]]], Integers]
 
 
 class _Placement(NamedTuple):
@@ -65,11 +64,16 @@ def _local_client() -> Iterator[distributed.Client]:
 
 
 class ShardedIndex(Searchable):
-    """Gives the results of a :class:`HammingIndex` on the same folder, from Dask's workers.
+    """A saved index whose rows are encoded and searched by the workers of a Dask cluster.
 
-    Make one with :meth:`build` or :meth:`load`. Every worker must see the folder at the same path.
-    Without a ``client``, a local cluster runs on loopback until :meth:`close`. Changes are saved
-    at once.
+    It gives the results of a :class:`HammingIndex` on the same folder, which every worker must
+    see at the same path. Each change is saved at once. Make one with :meth:`build` or
+    :meth:`load`, which describe ``client`` and ``shards``, and which supply the ``folder``, what
+    is ``saved`` in it, and the revisions that were ``seen`` there.
+
+    Example:
+        >>> with pytsm.ShardedIndex.load("history") as index:
+        ...     distances, ids = index.search(queries, k=5)
     """
 
     def __init__(
@@ -95,7 +99,16 @@ class ShardedIndex(Searchable):
         client: distributed.Client | None = None,
         shards: int | None = None,
     ) -> Self:
-        """Opens any saved index, in ``shards`` parts: by default, one for each worker."""
+        """Opens any saved index on a cluster.
+
+        Args:
+            path: The index's folder.
+            client: A Dask client. Without one, a local cluster runs on loopback until ``close``.
+            shards: The number of parts that are searched apart; by default one for each worker.
+
+        Returns:
+            The index, which is also a context manager.
+        """
         folder = storage.folder_of(path)
         return cls(folder, *storage.load(folder), client, shards)._started()
 
@@ -113,7 +126,18 @@ class ShardedIndex(Searchable):
         notes: Notes | None = None,
         overwrite: bool = False,
     ) -> Self:
-        """A new index at ``path``, filled as by :meth:`extend`. ``overwrite`` may replace one."""
+        """Makes a new index at ``path``, and fills it on a cluster.
+
+        ``partitions``, ``function`` and ``notes`` are as in :meth:`extend`, ``bits`` and
+        ``encoder`` as in :class:`HammingIndex`, and ``client`` and ``shards`` as in :meth:`load`.
+        A folder that holds an index raises FileExistsError, unless ``overwrite`` is set.
+
+        Returns:
+            The index, which is also a context manager.
+
+        Example:
+            >>> index = pytsm.ShardedIndex.build("history", paths, encode_file, bits=64)
+        """
         saved = storage.Saved(empty_contents(bits), encoder, {})
         index = cls(storage.folder_of(path), saved, {}, client, shards)
         return index._started(lambda: index._extend(partitions, function, notes, None, overwrite))
@@ -136,11 +160,18 @@ class ShardedIndex(Searchable):
         notes: Notes | None = None,
         remove: Removals | None = None,
     ) -> None:
-        """Runs ``function(partition)`` on the workers, and appends the rows in partition order.
+        """Encodes partitions on the workers, and appends their rows in order: all, or none.
 
-        The function returns a :class:`Batch`, or yields several. It may also yield dicts: then
-        ``notes(all_dicts)`` gives the index's new notes, and ``remove(all_dicts)`` the ids that
-        go in the same step. If anything fails, nothing changes.
+        Args:
+            partitions: Anything that pickles, such as paths.
+            function: Takes a partition, and returns a :class:`Batch` or yields several. It may
+                also yield dicts, which go to ``notes`` and ``remove`` on the client.
+            encoder: The tag of what makes the codes, which must be the index's own.
+            notes: Takes the list of all those dicts, and gives the index's new notes.
+            remove: Takes the same list, and gives the ids to remove in the same step.
+
+        Example:
+            >>> index.extend(new_paths, encode_file)
         """
         self._check_encoder(encoder)
         self._extend(partitions, function, notes, remove)
@@ -174,15 +205,15 @@ class ShardedIndex(Searchable):
             new_notes = notes(dicts) if notes else self.notes
             self._commit(writer, contents.compacted(), written, new_notes)
 
-    def remove(self, ids: Any) -> int:
+    def remove(self, ids: Integers) -> int:
         """Removes those of the ids that are present, and returns how many were."""
         with self._writing() as writer:
             count = len(self)
             self._commit(writer, self._contents.without(as_integers("ids", ids)), set(), self.notes)
             return count - len(self)
 
-    def update(self, batches: Iterable[Batch], remove: ArrayLike = ()) -> None:
-        """Does :meth:`HammingIndex.update` with rows that are at hand, and saves."""
+    def update(self, batches: Iterable[Batch], remove: Integers = ()) -> None:
+        """Removes the ids ``remove`` and appends ``batches`` that are at hand, in one step."""
         ids = as_integers("remove", remove)
         with self._writing() as writer:
             contents = self._contents.updated(batches, ids).compacted(all_unsaved=True)
@@ -200,7 +231,7 @@ class ShardedIndex(Searchable):
     def save(self, path: str | os.PathLike[str], overwrite: bool = False) -> None:
         """Saves the notes to the index's own folder, or a copy of it all to another.
 
-        The arguments are those of :meth:`HammingIndex.save`.
+        ``path`` and ``overwrite`` are as in :meth:`HammingIndex.save`.
         """
         folder = storage.folder_of(path)
         with self._changing, storage.writing(folder, self._seen, overwrite) as writer:
@@ -220,8 +251,8 @@ class ShardedIndex(Searchable):
         self.close()
 
     def _find(
-        self, contents: Contents, kind: str, asked: search.Question, reach: int
-    ) -> Sequence[Any]:
+        self, contents: Contents, kind: SearchKind, asked: search.Question, reach: int
+    ) -> Sequence[ArrayOrTensor]:
         if not contents.segments:
             return search.on_cpu(contents, kind, asked, reach)
         results = self._on_shards(contents, shard.search_shard, kind, asked, reach)

@@ -5,7 +5,7 @@ Hits are ordered by distance, then by row, on every backend.
 
 import operator
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,6 +15,9 @@ from pytsm.ops import backends, hamming_cuda
 from pytsm.ops.fused import in_plain_memory
 from pytsm.ops.hamming_filters import NO_FILTERS, Filters
 from pytsm.ops.ragged import can_read
+
+# The k nearest codes, or all within a radius. Code that serves both calls that number the reach.
+SearchKind = Literal["topk", "within"]
 
 MAX_BITS = 32768
 MAX_HITS = 2**31  # queries times k in one call
@@ -90,7 +93,7 @@ def checked_k(k: int, queries: int, codes: int) -> int:
     k = whole_number("k", k, 1)
     if k * max(queries, 1) > MAX_HITS:
         raise ValueError(f"queries times k must be at most {MAX_HITS:,}; ask for fewer at once")
-    if k > _SPARE_HITS and k - codes > _SPARE_HITS and (k - codes) * queries > _MAX_PADDING:
+    if k - codes > _SPARE_HITS and (k - codes) * queries > _MAX_PADDING:
         raise ValueError(f"k is {k:,}, but there are only {codes:,} codes; give a smaller k")
     return k
 
@@ -120,8 +123,9 @@ def _check(queries: Tensor, codes: Tensor, filters: Filters) -> None:
         raise ValueError("filters.groups and filters.exclude_group must be given together")
 
 
-def _run(kind: str, queries: Tensor, codes: Tensor, reach: int, *parts: Tensor | None) -> Any:
-    """``kind`` is "topk", whose ``reach`` is k, or "within", whose ``reach`` is a radius."""
+def _run(
+    kind: SearchKind, queries: Tensor, codes: Tensor, reach: int, *parts: Tensor | None
+) -> Any:
     backend = backends.choose(codes.device.type)
     queries, codes = queries.contiguous(), codes.contiguous()
     filters = Filters(*(part if part is None else part.contiguous() for part in parts))
@@ -130,7 +134,8 @@ def _run(kind: str, queries: Tensor, codes: Tensor, reach: int, *parts: Tensor |
         reference = topk_reference if kind == "topk" else within_reference
         return reference(queries, codes, reach, filters)
     if backend == "cuda":
-        return getattr(hamming_cuda, kind)(queries, codes, reach, filters)
+        search = hamming_cuda.topk if kind == "topk" else hamming_cuda.within
+        return search(queries, codes, reach, filters)
     buffers = {"count": len(codes), "codes": codes, "queries": queries, **filters._asdict()}
     found = search_segments(backend, kind, (buffers,), buffers, reach)
     return tuple(map(torch.from_numpy, found))
@@ -138,7 +143,7 @@ def _run(kind: str, queries: Tensor, codes: Tensor, reach: int, *parts: Tensor |
 
 def search_segments(
     backend: str,
-    kind: str,
+    kind: SearchKind,
     segments: tuple[dict[str, Any], ...],
     question: dict[str, Any],
     reach: int,
@@ -151,7 +156,7 @@ def search_segments(
     return search(segments, question, count, width, reach, torch.get_num_threads(), force_tables)
 
 
-def _register(kind: str, results: str) -> None:
+def _register(kind: SearchKind, results: str) -> None:
     def shapes(queries: Tensor, codes: Tensor, reach: int, *_: Tensor | None) -> tuple[Tensor, ...]:
         count = queries.shape[0]
         size = (count, reach) if kind == "topk" else (torch.library.get_ctx().new_dynamic_size(),)
@@ -170,7 +175,7 @@ _register("topk", "(Tensor, Tensor)")
 _register("within", "(Tensor, Tensor, Tensor)")
 
 
-def _call(kind: str, *arguments: Any) -> Any:
+def _call(kind: SearchKind, *arguments: Any) -> Any:
     """Skips the dispatcher, which takes longer than a small scan, unless the call is traced."""
     if can_read(arguments[0]) and can_read(arguments[1]):
         return _run(kind, *arguments)
@@ -180,9 +185,19 @@ def _call(kind: str, *arguments: Any) -> Any:
 def hamming_topk(
     queries: Tensor, codes: Tensor, k: int, filters: Filters = NO_FILTERS
 ) -> tuple[Tensor, Tensor]:
-    """The ``k`` rows of ``codes`` [N, bits/8] nearest to each of ``queries`` [Q, bits/8].
+    """Finds the ``k`` nearest codes to each query by Hamming distance, without an index.
 
-    Returns int32 distances and int64 rows, both [Q,k], padded with bits + 1 and -1.
+    Args:
+        queries: uint8 [Q, bits/8] of packed bits.
+        codes: uint8 [N, bits/8], on the same device.
+        k: The number of hits for each query.
+        filters: Which rows each query may return.
+
+    Returns:
+        int32 distances and int64 rows, both [Q, k], padded with ``bits + 1`` and -1.
+
+    Example:
+        >>> distances, rows = pytsm.ops.hamming_topk(codes[:3], codes, k=5)
     """
     _check(queries, codes, filters)
     return _call("topk", queries, codes, checked_k(k, queries.shape[0], codes.shape[0]), *filters)
@@ -191,9 +206,19 @@ def hamming_topk(
 def hamming_within(
     queries: Tensor, codes: Tensor, radius: int, filters: Filters = NO_FILTERS
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Every row at ``radius`` or nearer, as ``(offsets, distances, rows)``.
+    """Finds every code within a Hamming distance of each query, without an index.
 
-    Query i's hits stand at ``offsets[i]:offsets[i + 1]``.
+    Args:
+        queries: uint8 [Q, bits/8] of packed bits.
+        codes: uint8 [N, bits/8], on the same device.
+        radius: The greatest distance of a hit.
+        filters: Which rows each query may return.
+
+    Returns:
+        ``(offsets, distances, rows)``. Query i's hits stand at ``offsets[i]:offsets[i + 1]``.
+
+    Example:
+        >>> offsets, distances, rows = pytsm.ops.hamming_within(codes[:3], codes, radius=8)
     """
     _check(queries, codes, filters)
     radius = min(whole_number("radius", radius, 0), 8 * codes.shape[1])
