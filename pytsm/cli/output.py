@@ -79,6 +79,11 @@ class Output:
         if self._format() is OutputFormat.parquet and not self.output:
             raise typer.BadParameter("Parquet needs --output", param_hint="--format")
 
+    @property
+    def is_text(self) -> bool:
+        """Whether numbers are written as text, and not in a type of the format's own."""
+        return self._format() in ("csv", "tsv")
+
     def _format(self) -> OutputFormat:
         if self.format or not self.output:
             return self.format or (OutputFormat.table if sys.stdout.isatty() else OutputFormat.csv)

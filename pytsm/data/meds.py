@@ -20,7 +20,7 @@ from pytsm.data.reading.options import Spelling
 from pytsm.data.reading.readers import assemble
 from pytsm.data.reading.repeats import Repeats
 from pytsm.data.reading.rows import RowReader
-from pytsm.data.reading.sources import Source, open_tables
+from pytsm.data.reading.sources import Source, first_table
 from pytsm.data.reading.static import MAX_CATEGORIES
 from pytsm.data.reading.variables import OCCURRED
 from pytsm.files import replacing
@@ -49,7 +49,7 @@ def read_meds(
         source: The data set's folder, which holds ``data``, or any of its shards.
         split: Reads only the subjects of this split, such as "train".
         value: The column of numbers; by default ``numeric_value``, or else ``value``.
-        ids: As for :func:`read_panel`, like the other arguments.
+        ids: As for :func:`read_panel`, like ``origin``, ``columns``, ``repeats`` and ``spelling``.
 
     Returns:
         A Panel with a row for each subject.
@@ -66,8 +66,8 @@ def read_meds(
             raise ValueError(
                 f"split must be one of {names.preview(splits.unique())}, not {split!r}"
             )
-    source = _inside(source, "data")
-    header = open_tables(source, ["subject_id", "code"], Spelling(**spelling))[0].header
+    source = meds_shards(source)
+    header = first_table(source, ["subject_id", "code"], Spelling(**spelling)).header
     value = value or next((name for name in ("numeric_value", "value") if name in header), None)
     reader = _EventReader(source, value, columns, ids=ids, origin=origin, **spelling)
     return assemble(Panel, reader, repeats)
@@ -87,7 +87,7 @@ def read_meds_labels(source: Source) -> pd.Series | pd.DataFrame:
         >>> y = pytsm.read_meds_labels("labels/mortality")
         >>> cases = panel.at(y.index.get_level_values("id"), y.index.get_level_values("time"))
     """
-    header = open_tables(source, ["subject_id", "prediction_time"], Spelling())[0].header
+    header = first_table(source, ["subject_id", "prediction_time"], Spelling()).header
     present = [name for name in LABEL_COLUMNS if name in header]
     words = [name for name in present if name == "categorical_value"]
     labels = read_labels(source, "subject_id", present, time="prediction_time", text=words)
@@ -107,6 +107,8 @@ def read_meds_splits(source: Source) -> pd.Series:
     Example:
         >>> splits = pytsm.read_meds_splits("mimic_meds")
     """
+    if isinstance(source, list | tuple) and len(source) == 1:
+        source = source[0]
     if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
         source = Path(source) / "metadata" / "subject_splits.parquet"
     return read_labels(source, "subject_id", "split", text=["split"])
@@ -126,6 +128,9 @@ def write_meds_predictions(
         probabilities: For each label in order, the probability of True, or both classes' as
             ``predict_proba`` gives them.
         threshold: The probability from which the predicted value is True.
+
+    Returns:
+        Nothing. A file that is already at ``path`` is replaced.
 
     Example:
         >>> pytsm.write_meds_predictions("predictions.parquet", y, model.predict_proba(cases))
@@ -155,10 +160,14 @@ def write_meds_predictions(
         pq.write_table(pa.table(table), temporary)
 
 
-def _inside(source: Source, name: str) -> Source:
-    """The folder ``name`` in ``source``, if there is one."""
-    if isinstance(source, str | os.PathLike) and (Path(source).expanduser() / name).is_dir():
-        return Path(source) / name
+def meds_shards(source: Source) -> Source:
+    """The folder ``data`` if ``source`` is a data set's folder, and else ``source`` itself."""
+    if isinstance(source, list | tuple):
+        return list(map(meds_shards, source))
+    if isinstance(source, str | os.PathLike) and any(
+        Path(source).expanduser().glob("data/**/*.parquet")
+    ):
+        return Path(source) / "data"
     return source
 
 

@@ -39,6 +39,8 @@ def read_table(
     Example:
         >>> survey = pytsm.read_table("survey.csv", text=["zip"])
     """
+    if spelling.get("file_ids"):
+        raise ValueError("file_ids=True is for series and labels, and a plain table has no ids")
     return _read(source, None, (), columns, text, Spelling(**spelling))
 
 
@@ -86,7 +88,7 @@ def _read(
 ) -> pd.DataFrame:
     keys = [] if id is None else [id]
     wanted = [] if columns is None else list(names.distinct(columns, "columns"))
-    tables = open_tables(source, [*keys, *time, *wanted], spelling)
+    tables = open_tables(source, [*keys, *time, *wanted], spelling, id)
     first = tables[0]
     if columns is None and not (wanted := first.other_columns([*keys, *time])):
         raise ValueError(f"{first.name} has no column of values to read")

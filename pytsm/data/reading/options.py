@@ -21,6 +21,7 @@ class Spelling:
         missing: More texts or numbers that mean a missing value, such as -999.
         bounds: Reads a result such as ``<0.1`` as its bound.
         skip_incomplete: Leaves out the rows that lack an id or a time.
+        file_ids: Takes each file for a series, and its name for the id.
         encoding: Of text files.
         separator: The character between cells. " " stands for any run of spaces and tabs.
         header: The columns' names if the file has none, or False to call them x0, x1 and so on.
@@ -35,6 +36,7 @@ class Spelling:
     missing: Any = ()
     bounds: bool = False
     skip_incomplete: bool = False
+    file_ids: bool = False
     encoding: str = "utf-8"
     separator: str | None = None
     header: bool | Sequence[str] | None = None
@@ -56,4 +58,4 @@ class Spelling:
 
     def for_another_table(self) -> "Spelling":
         """Without the options that describe the layout of one file."""
-        return replace(self, separator=None, header=None, sheet=None)
+        return replace(self, file_ids=False, separator=None, header=None, sheet=None)

@@ -26,7 +26,6 @@ def read_panel(
     categorical: Sequence[str] = (),
     ids: Iterable[object] | None = None,
     origin: pd.Series | None = None,
-    file_ids: bool = False,
     repeats: Repeats | None = None,
     occurrences: bool | None = None,
     **spelling: Any,
@@ -46,12 +45,12 @@ def read_panel(
         categorical: Static columns whose numbers stand for categories.
         ids: The series to give, in this order. One without rows is kept, with no steps.
         origin: A Series of times by id, such as admissions. Times then count from it.
-        file_ids: Takes each file for a series, and its name for the id.
         repeats: How to merge values that share a series, a time and a variable. By default a
             few are averaged, and those that suggest a wrong ``id`` or ``time`` raise an error.
         occurrences: Whether a long table's code without a value is kept, as a variable that is 1.
         spelling: ``decimal``, ``dayfirst``, ``time_format``, ``timezone``, ``missing``,
-            ``bounds``, ``skip_incomplete``, ``encoding``, ``separator``, ``header``, ``sheet``.
+            ``bounds``, ``skip_incomplete``, ``file_ids``, ``encoding``, ``separator``,
+            ``header`` and ``sheet``; see :class:`Spelling`.
 
     Returns:
         A Panel with a row for each series.
@@ -71,7 +70,6 @@ def read_panel(
         categorical=categorical,
         ids=ids,
         origin=origin,
-        file_ids=file_ids,
         occurrences=occurrences,
         **spelling,
     )
@@ -93,8 +91,8 @@ def read_visits(
     Args:
         source: As for :func:`read_panel`, like ``id`` and ``time``.
         code: The column of codes, which are read as text.
-        options: ``static``, ``categorical``, ``ids``, ``origin``, ``file_ids`` and the
-            ``spelling`` options of :func:`read_panel`.
+        options: ``static``, ``categorical``, ``ids``, ``origin`` and the ``spelling`` options
+            of :func:`read_panel`.
 
     Returns:
         Visits with a row for each patient.

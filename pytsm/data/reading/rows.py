@@ -60,12 +60,11 @@ class RowReader:
         categorical: Sequence[str] = (),
         ids: Iterable[object] | None = None,
         origin: pd.Series | None = None,
-        file_ids: bool = False,
         occurrences: bool | None = None,
         **spelling: Any,
     ) -> None:
         self.spelling = Spelling(**spelling)
-        self.id = (id or "id") if file_ids else id
+        self.id = (id or "id") if self.spelling.file_ids else id
         self.time = () if time is None else names.distinct(time, "time")
         self._cohort = Cohort(self.id, ids, origin)
         self._categorical = names.distinct(categorical, "categorical")
@@ -79,11 +78,8 @@ class RowReader:
         keys = [name for name in (self.id, *self.time, variable, value) if name is not None]
         columns = None if columns is None else names.distinct(columns, "columns")
         wide = columns if variable is None and columns else ()
-        self.tables = open_tables(
-            source, [*keys, *wide], self.spelling, self.id if file_ids else None
-        )
-        self._all_others = variable is None and columns is None
-        if self._all_others:
+        self.tables = open_tables(source, [*keys, *wide], self.spelling, self.id)
+        if variable is None and columns is None:
             columns = self._other_columns([*keys, *self.static_names])
             if {"variable", "value"} <= set(map(names.fold, columns)):
                 variable, value, columns = "variable", "value", None
@@ -172,8 +168,6 @@ class RowReader:
         try:
             values = cursor.numbers(self.value_columns)
         except ValueError as error:
-            if not self._all_others:
-                raise
             raise ValueError(
                 f"{error}. If that column is no variable, name the variables in columns=, or a "
                 "long table's variable= and value=, or a date and a clock time in time=[...]"
@@ -264,7 +258,7 @@ class RowReader:
         return variables, places
 
     def static_features(self) -> tuple[np.ndarray, tuple[str, ...]]:
-        """float32 [series, features], and the features' names."""
+        """[series, features] in full precision, and the features' names."""
         count = len(self._cohort)
         columns = self._static if self._static_source is None else self._read_static_table()
         parts = [column.finish(count) for column in columns]
@@ -275,7 +269,11 @@ class RowReader:
         """What a Panel or Visits holds about its series, beside their ids."""
         values, labels = self.static_features()
         numbering = new_numbering(self.id, len(values))
-        return {"_static": values, "static_names": labels, "numbering": numbering}
+        return {
+            "_static": values.astype(np.float32),
+            "static_names": labels,
+            "numbering": numbering,
+        }
 
     def _read_static_table(self) -> list[StaticColumn]:
         if self.id is None:

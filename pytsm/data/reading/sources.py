@@ -23,17 +23,18 @@ from pytsm.data.reading.table import ArrowTable, PandasFrame, Table
 
 # A path, a glob, a folder, a pandas, Polars or Arrow table, or a list of those
 Source: TypeAlias = Any
-TABLE_SUFFIXES = {".csv", ".tsv", ".parquet", ".pq", ".xlsx"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".psv", ".parquet", ".pq", ".xlsx"}
 TABLE_LOGS = "_delta_log", ".hoodie", "metadata/*.metadata.json"  # Delta Lake, Hudi and Iceberg
 
 
 def open_tables(
-    source: Source, expected: Sequence[str], spelling: Spelling, file_id: str | None = None
+    source: Source, expected: Sequence[str], spelling: Spelling, id: str | None = None
 ) -> list[Table]:
     """The source's tables, whose headers hold the ``expected`` names.
 
-    With ``file_id``, each gets a column of that name, which holds the file's name.
+    With ``spelling.file_ids``, each gets the column ``id``, which holds the file's name.
     """
+    file_id = id if spelling.file_ids else None
     parts = _parts(source)
     paths = [part for part in parts if isinstance(part, Path)]
     expected = [name for name in expected if name != file_id]
@@ -53,6 +54,11 @@ def open_tables(
                 )
             table.add_constant(file_id, name)
     return tables
+
+
+def first_table(source: Source, expected: Sequence[str], spelling: Spelling) -> Table:
+    """Opens one table of what may be thousands, for a look at its columns."""
+    return open_tables(_parts(source)[0], expected, spelling)[0]
 
 
 def _parts(source: Source) -> list[Source]:

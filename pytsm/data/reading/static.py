@@ -59,8 +59,8 @@ class StaticColumn:
         """One feature, or one named ``column=category`` for each category."""
         self._reserve(count)
         if not self._kind.is_text():
-            values = arrays.as_values(self._numbers[:count, None], self._name)
-            arrays.refuse_infinite(values, self._name)
+            values = self._numbers[:count, None]
+            arrays.refuse_infinite(arrays.as_values(values, self._name), self._name)
             return values, [self._name]
         if self._kind.na_is_a_word():
             self._texts[self._says_na & pd.isna(self._texts)] = "NA"

@@ -36,7 +36,8 @@ def stream_panels(
     Memory holds one chunk, the ids, and the last window of each series that has not ended.
 
     Args:
-        source: As for :func:`read_panel`, like all arguments that are not listed here.
+        source: As for :func:`read_panel`, like ``id``, ``time``, ``variable``, ``value``,
+            ``columns``, ``repeats`` and the other ``options``.
         size: Of a window. Each series' rows must then come in order of time; series may be
             interleaved, and may span files. Without it, the rows are whole series.
         stride: From one window to the next; by default ``size``.
