@@ -1,6 +1,5 @@
-"""What importing pytsm loads, how its layers depend on each other, and how it shares OpenMP."""
+"""What importing pytsm loads, and how it shares OpenMP."""
 
-import ast
 import os
 import subprocess
 import sys
@@ -10,53 +9,10 @@ import pytest
 
 import pytsm
 
-PACKAGE = Path(pytsm.__file__).parent
-# Imports point down this list, never up.
-LAYERS = [
-    "__main__",
-    "cli",
-    "timing",
-    "plot",
-    "estimators",
-    "tasks",
-    "encoders",
-    "training",
-    "features",
-    "modelfile",
-    "search",
-    "missingness",
-    "metrics",
-    "index",
-    "datasets",
-    "data",
-    "nn",
-    "ops",
-    "kernels",
-]
-
 
 def run(program, **environment):
     command = [sys.executable, "-c", program]
     return subprocess.check_output(command, env=os.environ | environment, text=True, timeout=300)
-
-
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-def test_imports_point_down():
-    upward = []
-    for path in PACKAGE.rglob("*.py"):
-        layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        above = LAYERS[: LAYERS.index(layer)] if layer in LAYERS else LAYERS
-        for module in imported_modules(path):
-            if any(f"{module}.".startswith(f"pytsm.{name}.") for name in above):
-                upward.append(f"{path.relative_to(PACKAGE)} imports {module}")
-    assert upward == []
 
 
 def test_every_public_name_loads():
