@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -11,7 +12,7 @@ from pytsm.data import Panel, as_panel, names
 from pytsm.data.aliases import SeriesData
 from pytsm.data.sequences import Sequences
 from pytsm.features.profile import Profile
-from pytsm.features.static import match_static
+from pytsm.features.static import match_static, with_absent_codes
 from pytsm.modelfile import storable
 
 _SAMPLE_STEPS = 2_000_000  # quantiles are taken over at most this many steps
@@ -146,6 +147,8 @@ class Scaling:
                 f"the model was fitted on times that are {fitted}, and those of X are {given}; "
                 f"pass a Panel whose times are {fitted}"
             )
+        is_flag = np.isin(self.static.center, (0, 1)) & ~self.static_gappy
+        data = with_absent_codes(data, list(compress(self.static_names, is_flag)))
         data = match_static(data, self.static_names, unknown_categories == "refuse")
         if self.profile is not None:
             self.profile.compare(data, allow_absent)

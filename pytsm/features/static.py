@@ -37,6 +37,19 @@ def match_static(data: Sequences, fitted: tuple[str, ...], refuse_unknown: bool)
     return data.with_static(matched, fitted)
 
 
+def with_absent_codes(data: Sequences, flags: Sequence[str]) -> Sequences:
+    """Adds as 0 those of ``flags`` that are static MEDS codes, and that no series here has.
+
+    A file of women has ``GENDER//F``, and no trace of ``GENDER//M``.
+    """
+    families = tuple(name.partition("//")[0] + "//" for name in data.static_names if "//" in name)
+    absent = [name for name in flags if name.startswith(families) and name not in data.static_names]
+    if not absent:
+        return data
+    static = np.pad(data.static, [(0, 0), (0, len(absent))])
+    return data.with_static(static, (*data.static_names, *absent))
+
+
 def _by_feature(columns: Sequence[str]) -> dict[str, list[int]]:
     """Where each feature's columns stand. A comparison such as ``age>=65`` is a plain name."""
     features: dict[str, list[int]] = {}

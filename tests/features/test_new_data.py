@@ -110,3 +110,10 @@ def test_a_variable_may_be_forecast_from_its_own_past():
     panel = stays(60)
     later = pd.Series(np.nanmean(np.asarray(panel)[:, 12:, 0], axis=1), name="HR")
     assert pytsm.Regressor(n_members=1, max_epochs=1).fit(panel.until(11), later).history_
+
+
+def test_a_static_code_that_nobody_has_is_zero():
+    sex = pd.DataFrame({"GENDER//F": [1, 1, 0, 0], "GENDER//M": [0, 0, 1, 1]})
+    model = quick().fit(stays(4, static=sex), [0, 1, 0, 1])
+    women = stays(4, static=sex[["GENDER//F"]])[:2]
+    assert_array_equal(model.predict_proba(women), model.predict_proba(stays(4, static=sex)[:2]))
