@@ -1,11 +1,16 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scipy.special import logit
 from sklearn.metrics import adjusted_rand_score, roc_auc_score
 from sklearn.model_selection import cross_val_score
 
 import pytsm
 from pytsm.datasets.planted import simulate_groups
+from pytsm.encoders import GRUDEncoder
 from tests.estimator_contract import EstimatorContract, small_cohort
 
 
@@ -100,6 +105,151 @@ def test_scores_are_those_of_the_predictions(planted):
         model.cluster_scores(cohort.panel, 2 * cohort.outcome)
 
 
+def test_a_class_is_explained_by_the_episodes_that_change_its_risk(planted):
+    model, cohort = planted
+    table = model.explain(cohort.panel[:60], target=1)
+    assert (table["target"] == 1).all()
+    totals = table.groupby("row")["importance"].sum()
+    risk = model.predict_cluster_proba(cohort.panel[:60]) @ model.cluster_proba_[:, 1]
+    assert np.corrcoef(totals, logit(risk))[0, 1] > 0.95
+    low_risk = table[table["row"].isin(np.flatnonzero(cohort.group[:60] == 0))]
+    lowest = low_risk.groupby("variable", observed=True)["importance"].sum().idxmin()
+    assert lowest == cohort.episodes.loc[0, "variable"]
+    opposite = model.explain(cohort.panel[:60], target=0)
+    np.testing.assert_allclose(opposite["importance"], -table["importance"], atol=1e-4)
+
+
+class MeanOfValues(torch.nn.Module):
+    """Its layer is lazy, and it counts on x having the variables alone."""
+
+    def __init__(self):
+        super().__init__()
+        self.dense = torch.nn.LazyLinear(5)
+
+    def forward(self, batch):
+        assert batch.x.shape[2] == batch.width == 3
+        return self.dense(batch.x.nan_to_num().sum(1) / batch.lengths[:, None])
+
+
+@pytest.mark.parametrize(
+    "encoder", ["auto", "attention", "joint", "summary", GRUDEncoder(3, 4), MeanOfValues()], ids=str
+)
+def test_every_encoder_learns_explains_and_is_saved(encoder, tmp_path):
+    rng, y = np.random.default_rng(0), np.arange(80) % 2
+    x = rng.normal(size=(80, 6, 3)) + [0, 4, 0] * y[:, None, None]
+    x[rng.random(x.shape) < 0.2] = np.nan
+    static = np.where(rng.random((80, 2)) < 0.2, np.nan, rng.normal(size=(80, 2)))
+    panel = pytsm.Panel.from_array(x, lengths=3 + np.arange(80) % 4, static=static)
+    model = tiny(encoder=encoder, max_epochs=6, batch_size=16, learning_rate=0.03).fit(panel, y)
+    assert model.score(panel, y) > 0.9
+    embedded = model.embed(panel)
+    np.testing.assert_allclose(model.embed(panel[:1]), embedded[:1], atol=1e-4)
+    table = model.explain(panel[:20])
+    assert table["importance"].abs().groupby(table["variable"]).sum().idxmax() == "x1"
+    assert np.isfinite(model.cluster_maps(panel[:4], "attention")["importance"]).all()
+    model.save(tmp_path / "model")
+    loaded = pytsm.load(tmp_path / "model", encoder=None if isinstance(encoder, str) else encoder)
+    np.testing.assert_array_equal(loaded.embed(panel), embedded)
+
+
+def two_kinds():
+    """Two plain groups, in which one row in four has the other group's outcome."""
+    kind, odd = np.arange(160) % 2, np.arange(160) % 8 < 2
+    x = np.random.default_rng(0).normal(size=(160, 4, 2)) + 5 * kind[:, None, None]
+    return pytsm.Panel.from_array(x), kind ^ odd, odd
+
+
+def test_weights_shift_the_probabilities_and_a_weight_of_zero_removes_a_row():
+    (panel, y, odd), options = two_kinds(), {"max_epochs": 8, "batch_size": 32}
+
+    def risks(model):
+        return model.predict_proba(panel[2:4])[:, 1]
+
+    np.testing.assert_allclose(risks(tiny(**options).fit(panel, y)), [0.25, 0.75], atol=0.07)
+    weighted = tiny(**options).fit(panel, y, sample_weight=np.where(odd, 9, 1))
+    np.testing.assert_allclose(risks(weighted), [0.75, 0.25], atol=0.07)
+    assert weighted.cluster_summary()["size"].tolist() == [80, 80]
+    by_class = tiny(class_weight={1: 3}, **options).fit(panel, y)
+    np.testing.assert_allclose(risks(by_class), [0.5, 0.9], atol=0.07)
+    without = tiny().fit(panel[~odd], y[~odd]).embed(panel)
+    np.testing.assert_array_equal(tiny().fit(panel, y, sample_weight=~odd).embed(panel), without)
+
+
+def test_an_eval_set_stops_training_and_its_rows_are_not_members():
+    panel, y, _ = two_kinds()
+    options = {"max_epochs": 6, "batch_size": 32, "patience": 1}
+    agreeing, opposed = (
+        tiny(**options).fit(panel[:120], y[:120], eval_set=(panel[120:], labels))
+        for labels in (y[120:], 1 - y[120:])
+    )
+    assert opposed.history_[0].best_epoch == 0 < agreeing.history_[0].best_epoch
+    assert agreeing.cluster_summary()["size"].sum() == 120
+
+
+def test_a_warm_start_keeps_the_grid_and_the_clusters_and_learns_the_new_outcomes():
+    panel, y, odd = two_kinds()
+    model = tiny(max_epochs=8, batch_size=32, warm_start=True).fit(panel, y)
+    grid, clusters = model.grid_, model.predict_cluster(panel)
+    model.set_params(max_epochs=1).fit(panel[~odd].last(3), y[~odd])
+    assert model.grid_ == grid and len(model.history_) == 2
+    np.testing.assert_array_equal(model.predict_cluster(panel), clusters)
+    np.testing.assert_allclose(model.cluster_proba_[:, 1], [0, 1], atol=0.1)
+    with pytest.raises(ValueError, match="cannot change 'n_clusters'"):
+        model.set_params(n_clusters=3).fit(panel, y)
+
+
+@pytest.fixture(scope="module", params=["lstm", "attention", "joint"])
+def timed(request):
+    panel = small_cohort()[0]
+    rng = np.random.default_rng(0)
+    cases = panel.at(panel.ids.repeat(3), rng.uniform(0, panel.ends.max(), 3 * len(panel)))
+    return tiny(encoder=request.param, max_epochs=1).fit(cases, np.arange(len(cases)) % 2), panel
+
+
+@settings(max_examples=8)
+@given(share=st.floats(0, 1))
+def test_no_row_sees_its_future(timed, share):
+    model, panel = timed
+    now = share * panel.ends.max()
+    changed = panel.with_values(np.where((panel.times > now)[:, None], 0.5, panel.values))
+    cases = panel.at(panel.ids, now)
+    np.testing.assert_array_equal(model.embed(changed.at(panel.ids, now)), model.embed(cases))
+    hours, known = panel.each_step(), panel.times <= now
+    np.testing.assert_allclose(
+        model.embed(changed.each_step())[known], model.embed(hours[known].compact()), atol=1e-4
+    )
+
+
+def test_the_wait_is_an_input_and_each_step_agrees_with_at(timed):
+    model, panel = timed
+    hours = panel[:9].each_step()
+    last = hours.lengths == panel.lengths[hours.groups]
+    now, later = (panel[:9].at(hours.ids[last], hours.ends[last] + wait) for wait in (0, 5))
+    np.testing.assert_allclose(model.embed(hours)[last], model.embed(now), atol=1e-4)
+    assert np.abs(model.embed(later) - model.embed(now)).max(1).min() > 1e-3
+    table = model.explain(later)
+    np.testing.assert_allclose(table["value"][table["variable"] == "(wait)"], 5, rtol=1e-4)
+
+
+def test_new_series_are_compared_with_those_of_training(planted):
+    model, cohort = planted
+    with pytest.raises(ValueError, match=r"lacks the variables.*allow_absent"):
+        model.predict(cohort.panel.select(cohort.panel.variables[1:]))
+    with pytest.warns(UserWarning, match="another unit"):
+        model.predict(cohort.panel.map_values(lambda values, _: values + 100))
+
+
+def test_a_fit_names_a_mistyped_year_and_keeps_its_bins(planted):
+    cohort = planted[1]
+    x, times, lengths, _ = cohort.panel[:150].batch()
+    times[3, lengths[3] - 1 :] += 8760
+    with pytest.warns(UserWarning, match="the series 3 last up to"):
+        model = tiny(max_epochs=1).fit(
+            pytsm.Panel.from_array(x, times, lengths), np.arange(150) % 2
+        )
+    assert model.grid_.step == planted[0].grid_.step
+
+
 def test_an_empty_cluster_is_reported():
     y = np.arange(60) % 2
     x = np.broadcast_to(
@@ -155,3 +305,5 @@ def test_bad_input_is_named():
         tiny().fit(panel, np.stack([y, y], 1))
     with pytest.raises(ValueError, match="method must be"):
         tiny().fit(panel, y).explain(panel, "shap")
+    with pytest.raises(ValueError, match="leave target out"):
+        tiny().fit(panel, y).explain(panel, "attention", target=1)

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from pytsm import Panel
 from pytsm.estimators.camelot.grid import Grid
+from pytsm.estimators.camelot.rows import GridRows
 from pytsm.training.inputs import ScaledRows
 
 
@@ -18,7 +19,7 @@ def panel_at(*rows):
 
 def on_grid(grid, panel):
     inputs = ScaledRows(panel, panel.static, 1.0, torch.device("cpu"))
-    return grid.apply(inputs).batch(np.arange(len(panel)))
+    return GridRows.on(grid, inputs).batch(np.arange(len(panel)))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +74,18 @@ def test_several_odd_series_are_named_but_many_long_ones_are_refused():
         on_grid(grid, panel)
     with pytest.raises(ValueError, match=r"panel\.until"):
         on_grid(grid, panel_at(*[[0, 800]] * 10, *ordinary))
+
+
+def test_a_long_series_does_not_set_the_grid_through_its_many_rows():
+    ordinary = [np.arange(0, 49, 2)] * 7
+    hours = panel_at(*ordinary, np.arange(0, 800, 2)).each_step()
+    grid = Grid.fit(hours)
+    assert grid == Grid.fit(panel_at(*ordinary))
+    with pytest.warns(UserWarning, match="the series 7 last up to .* the latest stretch"):
+        batch = on_grid(grid, hours)
+    np.testing.assert_array_equal(batch.x[-1, [0, -1], 0], [753, 797])
+    with pytest.raises(ValueError, match="a lookback"):
+        on_grid(grid, hours[-9:])
 
 
 def test_datetimes_get_a_round_step():

@@ -2,6 +2,7 @@ import numpy as np
 from scipy.special import expit
 from sklearn.metrics import adjusted_rand_score
 
+from pytsm.estimators.camelot.outcomes import Outcomes
 from pytsm.estimators.camelot.start import starting_clusters
 
 SPLIT = np.arange(600), np.arange(600, 1200)
@@ -10,7 +11,8 @@ SPLIT = np.arange(600), np.arange(600, 1200)
 def start(logits, physiology, y, count, tolerance):
     risks = np.stack([expit(-logits), expit(logits)], 1)
     rng = np.random.default_rng(0)
-    return starting_clusters(risks, physiology, y, SPLIT, count, tolerance, rng)
+    outcomes = Outcomes(y, np.ones(1200), 2, *SPLIT, np.arange(1200))
+    return starting_clusters(risks, physiology, outcomes, count, tolerance, rng)
 
 
 def test_tolerance_buys_clusters_that_differ_at_equal_risk():

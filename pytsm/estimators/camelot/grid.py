@@ -3,17 +3,14 @@
 import math
 import warnings
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
-import torch
 
 from pytsm.data import Panel, clock, names
-from pytsm.data.cells import offsets_of
-from pytsm.features.batch import Batch
 from pytsm.modelfile import storable
-from pytsm.training.inputs import ScaledRows
+from pytsm.training.pasts import Pasts, longest_of_each_past
 
 MAX_STEPS = 10_000
 _USUAL_STEPS = 12  # that nine series in ten fit into
@@ -37,24 +34,25 @@ class Grid:
     overrun: int = 0  # further bins that are merged into the last, for series that run late
 
     @classmethod
-    def fit(cls, panel: Panel, step: Any = None, length: int | None = None) -> Self:
+    def fit(
+        cls, panel: Panel, step: float | clock.Duration | None = None, length: int | None = None
+    ) -> Self:
         """Whichever of ``step`` and ``length`` is not given is chosen from the series' durations.
 
         The grid holds every series but the odd ones, such as a series with a mistyped year.
         """
-        elapsed = panel.elapsed()
-        spans, gaps = _spans(elapsed, panel.lengths), np.diff(elapsed)
+        panel = longest_of_each_past(panel)  # or a series would count once for each of its rows
+        spans, gaps = panel.durations, np.diff(panel.elapsed())
         ordinary = ~_odd(spans)
         finest = float(gaps[gaps > 0].min()) if spans.any() else 1.0
         if step is None:
             step = _choose_step(spans[ordinary], length, finest, panel.has_datetimes)
         else:
-            step = clock.duration_ticks(step, panel.starts, "step")
-            step /= clock.NANOSECONDS if panel.has_datetimes else 1
+            step = clock.duration_ticks(step, panel.starts, "step") / panel.storage.ticks_per_unit
         spans = spans[ordinary | (spans <= (length or _MOST_STEPS) * step)]
         longest = float(spans.max())
         closed = step > finest * (1 + _SLACK) or longest / step + _SLACK >= (length or math.inf)
-        needed = max(1, _bins(longest / step, closed))
+        needed = max(1, int(_bins(longest / step, closed)))
         if (length or needed) > MAX_STEPS:
             raise ValueError(f"the grid would have over {MAX_STEPS:,} steps; give a longer step")
         # Where durations vary, some new series will outlast the longest in training.
@@ -62,72 +60,57 @@ class Grid:
         overrun = math.ceil(needed / 2) if ragged and length is None else 0
         return cls(float(step), int(length or needed), bool(closed), panel.has_datetimes, overrun)
 
-    def times(self, steps: np.ndarray) -> Any:
+    def times(self, steps: np.ndarray) -> np.ndarray | pd.TimedeltaIndex:
         """When these bins start, since a row's first time."""
         times = steps * self.step
         return pd.to_timedelta(times, unit="s") if self.has_datetimes else times
 
-    def apply(self, inputs: ScaledRows) -> "GridInputs":
-        panel = self._within_reach(inputs.data)
-        binned = panel.bin(self.step, keep_empty=True)
-        static = np.where(np.isnan(panel.static), np.nan, inputs.static[:, : panel.static.shape[1]])
-        return GridInputs(binned, static, self.step, inputs.device, self.length)
+    def binned(self, panel: Panel) -> Panel:
+        """Each row's means in every bin up to its last."""
+        return panel.bin(self.step, keep_empty=True)
 
-    def _within_reach(self, panel: Panel) -> Panel:
+    def within_reach(self, panel: Panel) -> Panel:
         """Crops the odd series that outlast the grid, with a warning, and refuses any others."""
-        elapsed, reach = panel.elapsed(), self.length + self.overrun
-        spans = _spans(elapsed, panel.lengths)
+        spans, reach = panel.durations, self.length + self.overrun
         late = _bins(spans / self.step, self.closed) > reach
         if not late.any():
             return panel
         limit, longest = self.times(np.array([reach, spans.max() / self.step]))
         fault = (
-            f"the series {names.preview(panel.ids[late])} last up to {longest}, and the "
+            f"the series {names.preview(pd.unique(panel.ids[late]))} last up to {longest}, and the "
             f"model's grid reaches to {limit}."
         )
-        if (late & ~_odd(spans)).any():
-            raise ValueError(
-                f"{fault} Crop them with panel.until or cut them with panel.windows, or fit with "
-                "a step and n_steps that hold them."
-            )
+        is_timed = panel.prediction_times is not None
+        if (late & ~_of_odd_series(panel)).any():
+            remedy = "Crop them with panel.until or cut them with panel.windows"
+            if is_timed:
+                remedy = "Give at or each_step a lookback"
+            raise ValueError(f"{fault} {remedy}, or fit with a step and n_steps that hold them.")
+        stretch = "the latest stretch" if is_timed else "the stretch with the most steps"
         warnings.warn(
             f"{fault} They last far longer than the others, so a time may be mistyped. The model "
-            "reads the stretch of each that has the most steps; to read all of it, fit with a "
-            "step and n_steps that hold it.",
+            f"reads {stretch} of each; to read it all, fit with a step and n_steps that hold it.",
             stacklevel=2,
         )
-        offsets = offsets_of(panel.lengths)
+        span = (reach - 2 * _SLACK) * self.step
         skips, lengths = np.zeros_like(panel.lengths), panel.lengths.copy()
         for row in np.flatnonzero(late):
-            times = elapsed[offsets[row] : offsets[row + 1]]
-            stops = np.searchsorted(times, times + (reach - 2 * _SLACK) * self.step)
-            counts = stops - np.arange(len(times))  # of a stretch that begins at each step
-            skips[row], lengths[row] = counts.argmax(), counts.max()
-        return panel.cut(np.arange(len(panel)), skips, lengths)
+            times = panel[row].elapsed()
+            # The number of steps in a stretch that begins at each step.
+            counts = np.searchsorted(times, times + span) - np.arange(len(times))
+            first = np.argmax(times + span > times[-1]) if is_timed else counts.argmax()
+            skips[row], lengths[row] = first, counts[first]
+        cropped = panel.cut(np.arange(len(panel)), skips, lengths)
+        return replace(cropped, prediction_times=panel.prediction_times)
 
 
-@dataclass(frozen=True)
-class GridInputs(ScaledRows):
-    """A batch's ``x`` has the static features as further variables, the same at every step."""
-
-    length: int
-
-    def batch(self, rows: np.ndarray) -> Batch:
-        batch = super().batch(rows)
-        x = batch.x
-        if x.shape[1] > self.length:
-            x[:, self.length - 1] = x[:, self.length - 1 :].nanmean(1)
-            x = x[:, : self.length]
-        x = torch.cat([x, batch.static[:, None].expand(-1, x.shape[1], -1)], 2)
-        return replace(batch, values=x, lengths=batch.lengths.clamp(1, self.length))
-
-    def padded(self, cells: torch.Tensor, value: float = 0.0) -> torch.Tensor:
-        """``cells`` [B,T,D] lengthened to the whole grid."""
-        return torch.nn.functional.pad(cells, (0, 0, 0, self.length - cells.shape[1]), value=value)
-
-
-def _spans(elapsed: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    return np.append(0.0, elapsed)[lengths.cumsum()] * (lengths > 0)
+def _of_odd_series(panel: Panel) -> np.ndarray:
+    """:func:`_odd` for each row. Rows that share a past are judged together, by the longest."""
+    pasts = Pasts.of(panel)
+    if pasts is None:
+        return _odd(panel.durations)
+    longest, owners = pasts.longest(np.arange(len(panel)))
+    return _odd(panel.durations[longest])[owners]
 
 
 def _odd(spans: np.ndarray) -> np.ndarray:
@@ -157,7 +140,7 @@ def _choose_step(spans: np.ndarray, length: int | None, finest: float, seconds: 
     return step
 
 
-def _bins(steps: Any, closed: bool) -> Any:
+def _bins(steps: np.ndarray | float, closed: bool) -> np.ndarray:
     """How many bins a span of so many steps takes."""
     return np.ceil(steps - _SLACK) if closed else np.floor(steps + _SLACK) + 1
 

@@ -6,6 +6,7 @@ tell the outcome about as well.
 """
 
 import warnings
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,8 +16,8 @@ from sklearn.mixture import GaussianMixture
 from threadpoolctl import threadpool_limits
 from torch import Tensor
 
-from pytsm.estimators.camelot.grid import GridInputs
-from pytsm.estimators.camelot.rates import Split, held_out_loss, outcome_counts
+from pytsm.estimators.camelot.outcomes import Outcomes
+from pytsm.estimators.camelot.rows import GridRows
 from pytsm.features.batch import Batch
 from pytsm.ops.filling import fill_forward
 
@@ -27,20 +28,22 @@ _MIXTURE_STARTS = 6
 _CHANCE = 4.0  # the validation log-likelihood by which natural groups may trail, in nats
 
 
-def trajectories(inputs: GridInputs, batch: Batch) -> Tensor:
+def trajectories(inputs: GridRows, batch: Batch) -> Tensor:
     """The time-varying variables over the whole grid, filled forward, as [B, steps * variables]."""
-    x = inputs.padded(batch.x[..., : len(inputs.data.variables)], torch.nan)
+    x = inputs.padded(batch.x[..., : len(inputs.data.variables)])
     return fill_forward(x).nan_to_num().flatten(1)
 
 
-def physiology(inputs: GridInputs, rng: np.random.Generator) -> np.ndarray:
-    """The leading principal components of the rows' trajectories."""
-    width = len(inputs.data.variables)
-    count = min(_SAMPLE_ROWS, max(256, _SAMPLE_CELLS // (inputs.length * width)))
-    sample = inputs.map(lambda b: trajectories(inputs, b), rng.permutation(len(inputs))[:count])
+def physiology(parts: list[GridRows], rng: np.random.Generator) -> np.ndarray:
+    """The trajectories of all the parts' rows, along the principal components of the first's."""
+    inputs = parts[0]
+    cells = inputs.grid.length * len(inputs.data.variables)
+    count = min(_SAMPLE_ROWS, max(256, _SAMPLE_CELLS // cells))
+    sample = inputs.map(partial(trajectories, inputs), rng.permutation(len(inputs))[:count])
     # With few rows to a component, any partition of them would look well separated.
-    axes = torch.pca_lowrank(sample, min(_COMPONENTS, sample.shape[1], 1 + len(sample) // 10))[2]
-    return inputs.map(lambda b: trajectories(inputs, b) @ axes).double().cpu().numpy()
+    axes = torch.pca_lowrank(sample, min(_COMPONENTS, cells, 1 + len(sample) // 10))[2]
+    points = [part.map(lambda batch: trajectories(inputs, batch) @ axes) for part in parts]
+    return torch.cat(points).double().cpu().numpy()
 
 
 def k_means(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
@@ -52,8 +55,7 @@ def k_means(points: np.ndarray, count: int, rng: np.random.Generator) -> np.ndar
 def starting_clusters(
     risks: np.ndarray,
     physiology: np.ndarray,
-    y: np.ndarray,
-    split: Split,
+    outcomes: Outcomes,
     count: int,
     tolerance: float,
     rng: np.random.Generator,
@@ -65,19 +67,18 @@ def starting_clusters(
     """
     # A probability's square root is about equally uncertain whether it is small or large.
     risks, physiology = _unit_variance(np.sqrt(risks)), _unit_variance(physiology)
-    training, validation = split[0], split[1] if len(split[1]) else split[0]
-    prior = np.bincount(y) / len(y)
+    validation = outcomes.validation if len(outcomes.validation) else outcomes.training
 
     def large_enough(clusters: np.ndarray) -> bool:
-        return np.bincount(clusters, minlength=count).min() >= min(0.04, 0.25 / count) * len(y)
+        return np.bincount(clusters, minlength=count).min() >= min(0.04, 0.25 / count) * len(risks)
 
     def unexplained(clusters: np.ndarray) -> float:
         members = (risks[clusters == cluster] for cluster in np.unique(clusters))
-        return sum(len(rows) * rows.var(0).sum() for rows in members) / len(y)
+        return sum(len(rows) * rows.var(0).sum() for rows in members) / len(risks)
 
     def validation_loss(clusters: np.ndarray) -> float:
-        counts = outcome_counts(clusters[training], y[training], (count, len(prior))) + 2 * prior
-        return held_out_loss(counts, clusters[validation], y[validation])
+        counts = outcomes.counts(clusters, outcomes.training, count) + 2 * outcomes.prior
+        return outcomes.loss(counts, clusters, validation)
 
     bands = k_means(risks, count, rng)
     limit = unexplained(bands) + tolerance
