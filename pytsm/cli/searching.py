@@ -187,7 +187,7 @@ def search(
         )
     if past and (refine or not plot):
         raise BadParameter("it is read only for --plot without --refine", param_hint="--past")
-    output.check(model, history, *data, *signal or (), reading.static_file, plot=plot)
+    output.check(model, history, *data, *signal or (), *reading.files, plot=plot)
     retriever = models.loaded(model, device, quiet, "retriever", settings=settings)
     if history:
         retriever.open_history(history)

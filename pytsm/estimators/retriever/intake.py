@@ -112,24 +112,30 @@ class Intake:
         if not len(data):
             return
         rows = self.table(data)
-        if not always_appends(data) and len(stored := self._stored_near(rows)):
-            rows = self._unstored(data, rows, stored)
-            self._challenge(data, rows, stored)
+        if len(self._index) and not always_appends(data):
+            rows = self._compared(data, rows)
         for first in range(0, len(rows), _CHUNK_ROWS):
             chunk = rows.iloc[first : first + _CHUNK_ROWS]
             embeddings = self._request.embed(data[chunk["row"].to_numpy()])
             self.comparison.added += len(chunk)
             yield as_batch(chunk, embeddings, self.draft.embedded)
 
-    def _stored_near(self, rows: pd.DataFrame) -> pd.DataFrame:
-        """The stored rows of these rows' series that end within their stretch of time, or next."""
-        if not len(self._index):
-            return rows[:0]
+    def _compared(self, data: Sequences, rows: pd.DataFrame) -> pd.DataFrame:
+        """The ``rows`` that the history lacks. Notes what they mean for those that it has."""
+        starts, ends = rows["start"].to_numpy(), rows["end"].to_numpy()
         series, groups = pd.factorize(rows["group"].to_numpy())
         firsts, lasts = np.full(len(groups), NEVER), np.full(len(groups), -NEVER)
-        np.minimum.at(firsts, series, rows["start"].to_numpy())
-        np.maximum.at(lasts, series, rows["end"].to_numpy())
-        return self._stored_table(self._index.rows_through(groups, firsts, lasts))
+        np.minimum.at(firsts, series, starts)
+        np.maximum.at(lasts, series, ends)
+        nearby = self._index.rows_through(groups, firsts, lasts)
+        if not len(nearby.codes):
+            return rows
+        if not data.whole and not is_among(starts_in(nearby.payload), starts).any():
+            return rows  # as in most small adds, for which the joins below would be the main cost
+        stored = self._stored_table(nearby)
+        rows = self._unstored(data, rows, stored)
+        self._challenge(data, rows, stored)
+        return rows
 
     def _unstored(self, data: Sequences, rows: pd.DataFrame, stored: pd.DataFrame) -> pd.DataFrame:
         """``rows`` without those that are stored, which they confirm."""
