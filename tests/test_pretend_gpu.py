@@ -75,6 +75,7 @@ CASES = [
     ("Regressor", {}, hours, 90),
     ("Regressor", {"quantiles": [0.1, 0.9]}, panel, 95),
     ("Retriever", {}, panel, 185),
+    ("Retriever", {"metric": "shape"}, panel, 235),
     ("Retriever", {}, visits, 205),
     ("Retriever", {"encoder": "attention", "loss": "triplet"}, panel, 275),
     ("Retriever", {"encoder": "joint", "loss": "pairwise"}, panel, 255),

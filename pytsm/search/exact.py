@@ -10,6 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from pytsm.data import Panel, as_panel, names
+from pytsm.data.aliases import Array
 from pytsm.data.bounds import Time
 from pytsm.data.ids import find_ids
 from pytsm.ops.find import MOST_QUERY_CELLS
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def find(
-    queries: Panel | ArrayLike,
+    queries: Panel | Array,
     history: History,
     k: int = 10,
     metric: Metric = "euclidean",
@@ -117,7 +118,7 @@ def reporting(description: str, verbose: bool | None) -> Iterator[Report]:
 
 
 def prepare(
-    queries: Panel | ArrayLike, source: Source, search: Search, verbose: bool | None
+    queries: Panel | Array, source: Source, search: Search, verbose: bool | None
 ) -> tuple[Panel, np.ndarray | None]:
     """The queries with only the variables to compare, and those variables' weights."""
     rows = _compared_variables(queries, source, search)
@@ -143,7 +144,7 @@ def prepare(
     return rows, 1 / scales
 
 
-def _compared_variables(queries: Panel | ArrayLike, source: Source, search: Search) -> Panel:
+def _compared_variables(queries: Panel | Array, source: Source, search: Search) -> Panel:
     """The queries with the chosen variables. An array has those, or else all of the history's."""
     chosen = None if search.variables is None else names.distinct(search.variables, "variables")
     if chosen == ():

@@ -4,13 +4,13 @@ import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 import numpy as np
 import pandas as pd
-from numpy.typing import ArrayLike
 
 from pytsm.data import Panel, PanelStream, as_panel, names
+from pytsm.data.aliases import Array
 from pytsm.data.ids import spelled
 from pytsm.data.sequences import Sequences
 from pytsm.search.piece import Piece, piece_of
@@ -20,7 +20,7 @@ from pytsm.search.seams import Edges, edges_of, seams_between
 if TYPE_CHECKING:
     from distributed import Client
 
-History = Panel | ArrayLike | PanelStream | Iterable[Any]
+History = Panel | Array | PanelStream | Iterable[Any]
 Read = Callable[[Any], Panel]
 Result = TypeVar("Result")
 
@@ -163,4 +163,4 @@ def source_of(
         raise TypeError("with read= or cluster=, the history must be a list of partitions")
     if isinstance(history, PanelStream):
         return StreamSource(history)
-    return PanelSource(as_panel(history))
+    return PanelSource(as_panel(cast("Panel | Array", history)))

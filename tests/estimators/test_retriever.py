@@ -3,14 +3,17 @@
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import cross_val_score
 
 import pytsm
-from pytsm.estimators.retriever.encoders import PanelSketch
 from pytsm.estimators.retriever.objective import affordable_rows, sensor_risk
+from pytsm.estimators.retriever.sketches import PanelSketch
+from pytsm.estimators.retriever.timeline import Timeline
 from pytsm.metrics import retrieval_scores
 from tests.estimator_contract import EstimatorContract, small_cohort
+from tests.search_cases import walks
 
 
 def quick(**options):
@@ -32,6 +35,7 @@ class TestContract(EstimatorContract):
     changes = {  # noqa: RUF012
         "bits": 24,
         "encoder": "none",
+        "metric": "shape",
         "hidden_size": 5,
         "loss": "triplet",
         "rank_power": 1.0,
@@ -78,6 +82,83 @@ def test_a_rare_event_finds_its_like_whatever_the_usual_state_around_it():
     assert (abs(hits["start"] - starts[hits["id"]]) < 24).all()
 
 
+def recall(hits, truth):
+    """The share of the true events that have a hit within a few steps."""
+    pairs = truth.merge(hits, on=["query", "id"], suffixes=("", "_hit"))
+    near = pairs[(pairs["start"] - pairs["start_hit"]).abs() <= 6]
+    return len(near.drop_duplicates(["query", "rank"])) / len(truth)
+
+
+@pytest.mark.parametrize(("option", "metric"), [("auto", "euclidean"), ("shape", "shape")])
+def test_codes_follow_the_signal_and_refining_finds_the_true_events(option, metric, tmp_path):
+    x = walks(np.random.default_rng(0), 1, 9000, 2)
+    x -= pd.DataFrame(x[0]).ewm(span=60).mean().to_numpy(np.float32)
+    history = pytsm.Panel.from_array(x[:, :8000])
+    queries, windows = pytsm.Panel.from_array(x[:, 8000:]).windows(24), history.windows(24, 2)
+    quick(max_epochs=2, metric=option).fit(windows).add(windows).save(tmp_path / "model")
+    model, truth = pytsm.load(tmp_path / "model"), pytsm.find(queries, history, 5, metric)
+    assert model.metric_ == metric
+    assert recall(model.search(queries, 5), truth) > 0.25
+    refined = model.search(queries, 5, refine=history, shortlist=150)
+    assert recall(refined, truth) > 0.95
+    both = refined.merge(truth, on=["query", "start"])
+    assert len(both) > 0.9 * len(truth)
+    assert (both["distance_x"] == both["distance_y"]).all()
+
+
+@pytest.mark.filterwarnings("ignore:.*another unit")
+def test_codes_of_shape_ignore_level_and_gain():
+    windows, _ = machines(0)
+    x, model = np.asarray(windows), quick(metric="shape", encoder="grud").fit(windows)
+    np.testing.assert_allclose(model.embed(3 * x + [5, -2, 0]), model.embed(x), atol=2e-3)
+
+
+def test_rows_that_a_short_code_cannot_describe_keep_their_statistics():
+    noise = np.random.default_rng(0).normal(size=(200, 30, 4))
+    for X in noise, small_cohort()[0], machines(0)[0]:
+        assert quick().fit(X).metric_ is None
+
+
+@pytest.mark.parametrize(("stride", "shuffled"), [(7, False), (7, True), (20, False)])
+def test_bare_windows_are_linked_as_their_series_were(stride, shuffled):
+    rng = np.random.default_rng(0)
+    x = walks(rng, 6, 400, 3) + 50 * rng.normal(size=(6, 1, 3))
+    windows = pytsm.Panel.from_array(x).windows(20, stride)
+    windows = windows[rng.permutation(len(windows))] if shuffled else windows
+    true, linked = Timeline.of(windows), Timeline.of(pytsm.Panel.from_array(np.asarray(windows)))
+    assert linked.reach == true.reach
+    same_series, same_chain = (line.groups[1:] == line.groups[:-1] for line in (true, linked))
+    assert same_chain[same_series].all()
+    assert len(np.unique(linked.groups)) in (range(3, 7) if stride == 20 else [6])
+    follows = np.diff(linked.groups[linked.order]) == 0
+    assert np.mean(np.diff(windows.starts[linked.order])[follows] == stride) > 0.97
+
+
+def test_unrelated_rows_are_not_linked():
+    rng = np.random.default_rng(0)
+    for x in walks(rng, 200, 20, 2), rng.random((200, 20, 1)) < 0.03, np.zeros((9, 5, 1)):
+        assert len(np.unique(Timeline.of(pytsm.Panel.from_array(x)).groups)) == len(x)
+
+
+class MeanEncoder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.dense = torch.nn.LazyLinear(4)
+
+    def forward(self, batch):
+        return self.dense(batch.x.nanmean(1).nan_to_num())
+
+
+def test_your_own_encoder_is_trained_and_saved(tmp_path):
+    windows, y = machines(0)
+    model = quick(encoder=MeanEncoder()).fit(windows, y)
+    model.save(tmp_path / "model")
+    loaded = pytsm.load(tmp_path / "model", encoder=MeanEncoder())
+    np.testing.assert_array_equal(loaded.embed(windows), model.embed(windows))
+    longer = quick(encoder=MeanEncoder(), max_epochs=2).fit(windows, y)
+    assert not torch.equal(*(m.network_.encoder.module.dense.weight for m in (model, longer)))
+
+
 def test_hits_are_closer_in_signal_than_their_class():
     history, y = machines(0)
     hits = quick(max_epochs=2).fit(history, y).add(history).search(history, 6, collapse=False)
@@ -108,8 +189,9 @@ def test_similar_patients_are_found_from_visits(labelled, tmp_path):
     hits = model.search(visits[60:90], 3)
     assert np.mean(y[hits["id"]] == y[60 + hits["query"]]) > 0.9
     assert np.isfinite(model.embed(visits[90])).all()
-    with pytest.raises(ValueError, match="for Visits use 'attention'"):
-        quick(encoder="grud").fit(visits)
+    assert quick(encoder="grud").fit(visits).embed(visits).shape == (91, 64)
+    with pytest.raises(ValueError, match="need a Panel, not Visits"):
+        quick(metric="shape").fit(visits)
 
 
 def test_codes_are_the_packed_signs_of_the_embedding():

@@ -1,20 +1,21 @@
 """The half of the Retriever that learns codes and computes them."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
-from pytsm.data import Visits, as_panel, match_labels
+from pytsm.data import Panel, Visits, as_panel, match_labels
+from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.data.sequences import Sequences
-from pytsm.encoders import EncoderName, named_encoder
+from pytsm.encoders import Encoder, EncoderName, OwnEncoder, named_encoder
+from pytsm.encoders.base import width_of
 from pytsm.estimators.base import Estimator
-from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, whole
-from pytsm.estimators.retriever.encoders import PanelSketch, VisitSketch
+from pytsm.estimators.options import Count, Fraction, Module, NonNegative, Positive, Rule, whole
 from pytsm.estimators.retriever.network import CodeNetwork
 from pytsm.estimators.retriever.objective import (
-    Neighbours,
     Objective,
     affordable_rows,
     epoch,
@@ -22,9 +23,19 @@ from pytsm.estimators.retriever.objective import (
     sensor_risk,
     similar_pairs,
 )
+from pytsm.estimators.retriever.sketches import (
+    PanelSketch,
+    SignalSketch,
+    VisitSketch,
+    sample_rows,
+    suits_distances,
+)
+from pytsm.estimators.retriever.timeline import Timeline
+from pytsm.features.batch import Batch
 from pytsm.features.scaling import Scaling
 from pytsm.features.vocabulary import Vocabulary
 from pytsm.metrics.retrieval import hamming_distances, mean_average_precision
+from pytsm.search import Metric
 from pytsm.training.batching import validation_splits
 from pytsm.training.inputs import ScaledRows
 from pytsm.training.loop import History, cosine
@@ -36,6 +47,7 @@ Bits = Annotated[
 
 _SAMPLE_ROWS = 8192  # for the detail bits, the thresholds and the score
 _SAMPLE_FEATURES = 1 << 24  # fewer rows for thousands of variables
+_SIGNAL_FEATURES, _FEWEST_SEGMENTS = 64, 16  # of a row's signal, and of each variable's
 _SCORED_QUERIES = 1024
 
 
@@ -44,7 +56,7 @@ def pack(values: np.ndarray) -> np.ndarray:
     return np.packbits(values > 0, axis=1, bitorder="little")
 
 
-def classes_of(X: Any, y: Any) -> np.ndarray:
+def classes_of(X: SeriesData, y: PerRow) -> np.ndarray:
     """Each row's class as a number, or float32 [N, labels] of 0 and 1."""
     labels = match_labels(X, y)
     if labels.ndim == 2:
@@ -60,7 +72,8 @@ class Coder(Estimator):
     """:class:`Retriever` describes the options."""
 
     bits: Bits = 64
-    encoder: EncoderName | Literal["none"] = "auto"
+    encoder: EncoderName | Literal["none"] | Module = "auto"
+    metric: Metric | Literal["auto"] | None = "auto"
     hidden_size: Count = 64
     loss: Literal["root_rank", "triplet", "pairwise"] = "root_rank"
     rank_power: Positive = 0.3
@@ -75,17 +88,27 @@ class Coder(Estimator):
     validation_fraction: Fraction = 0.0
 
     def _build(self) -> CodeNetwork:
-        scaling, vocabulary, size = self.scaling_, self.vocabulary_, self.hidden_size
-        if vocabulary and self.encoder == "grud":
-            raise ValueError("encoder='grud' reads Panels here; for Visits use 'attention'")
-        name = "summary" if self.encoder == "none" else self.encoder
-        encoder = named_encoder(name, scaling, vocabulary, size, self.dropout_ / 2)
-        sketch = VisitSketch(scaling, len(vocabulary.codes)) if vocabulary else PanelSketch(scaling)
-        return CodeNetwork(
-            encoder, sketch, self.bits, self.detail_bits_, self.dropout_, scaling.static_size
-        )
+        scaling, vocabulary = self.scaling_, self.vocabulary_
+        sketch: Encoder
+        if vocabulary:
+            sketch = VisitSketch(scaling, len(vocabulary.codes))
+        elif self.metric_:
+            sketch = SignalSketch(len(scaling.variables), self.segments_)
+        else:
+            sketch = PanelSketch(scaling)
+        sizes = self.bits, self.detail_bits_, self.dropout_, scaling.static_size
+        return CodeNetwork(self._encoder(), sketch, *sizes, by_row=self.metric_ == "shape")
 
-    def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
+    def _encoder(self) -> Encoder | None:
+        name = self.encoder
+        if isinstance(name, nn.Module):
+            return OwnEncoder(name, self.encoder_width_)
+        if name == "none" or (name == "auto" and self.metric_):  # the sketch holds the signal
+            return None
+        settings = self.scaling_, self.vocabulary_, self.hidden_size, self.dropout_ / 2
+        return named_encoder(name, *settings)
+
+    def _fit(self, X: SeriesData, y: PerRow | None, rng: np.random.Generator) -> None:
         data = X if isinstance(X, Visits) else as_panel(X)
         labels = None if y is None else classes_of(X, y)
         if len(data) < 2:
@@ -99,32 +122,72 @@ class Coder(Estimator):
                 raise ValueError("y needs two classes, and a class with two rows; or fit without y")
         self.scaling_: Scaling = self._fit_scaling(data)
         self.vocabulary_ = Vocabulary.fit(data) if isinstance(data, Visits) else None
-        # Both kinds of noise at full strength would leave too little to learn from.
-        risk = 0.0 if self.vocabulary_ else sensor_risk(data.groups, labels)
-        self.jitter_: float = 0.2 + 0.7 * risk if self.jitter is None else self.jitter
-        self.dropout_: float = 0.5 * (1 - risk) if self.dropout is None else self.dropout
-        detail = (0.5 if labels is None else 0.25) if self.detail is None else self.detail
-        self.detail_bits_: int = int(detail * self.bits)
+        inputs, timeline = self._inputs(data).for_many_passes(), Timeline.of(data)
+        risk = 0.0 if self.vocabulary_ else sensor_risk(timeline.groups, labels)
+        self._choose_metric(inputs.data, labels, timeline.groups if risk >= 0.5 else None, rng)
+        self._choose_noise_and_detail(risk, labels)
+        first_rows = np.arange(len(inputs))[:3]
+        if isinstance(self.encoder, nn.Module):
+            self.encoder_width_ = width_of(self.encoder, inputs.batch(first_rows))
 
-        inputs, network = self._inputs(data).for_many_passes(), self._start()
+        network = self._start()
+        inputs.map(network.eval(), first_rows)  # gives an own encoder's lazy layers their weights
+        if self.metric_ == "euclidean":
+            values = inputs.data[sample_rows(inputs.data, rng)].values
+            network.sketch.fit_weights(torch.from_numpy(values))
         sample = rng.permutation(len(inputs))[:_SAMPLE_ROWS]
         affordable = max(_SAMPLE_FEATURES // network.sketch.width, self.bits)
-        network.fit_sketch(inputs.map(network.sketch, sample[:affordable]))
-        similarity = Neighbours(data) if labels is None else labels
+        network.fit_sketch(inputs.map(network.features, sample[:affordable]))
+        unlabelled = None if self.metric_ else timeline
+        similarity = unlabelled if labels is None else labels
         noise = self.jitter_, self.step_dropout
         objective = Objective(network, inputs, similarity, *noise, self.loss, self.rank_power)
         strata = labels if labels is not None and labels.ndim == 1 else None
-        self.history_: History = self._learn(objective, strata, rng)
+        self.history_: History = self._learn(objective, timeline.groups, strata, rng)
         network.fit_thresholds(inputs.map(network, sample, network.width))
 
+    def _choose_metric(
+        self,
+        scaled: Sequences,
+        labels: np.ndarray | None,
+        series: np.ndarray | None,
+        rng: np.random.Generator,
+    ) -> None:
+        """``series`` gives each row's series, if the rows are windows of only a few."""
+        self.metric_: Metric | None = None if self.metric == "auto" else self.metric
+        if not isinstance(scaled, Panel):
+            if self.metric_ or self.jitter or self.step_dropout:
+                raise ValueError("metric, jitter and step_dropout need a Panel, not Visits")
+            return
+        if self.metric == "auto" and labels is None and not (scaled.static_names and scaled.whole):
+            rows = sample_rows(scaled, rng)
+            if suits_distances(scaled[rows], None if series is None else series[rows]):
+                self.metric_ = "euclidean"
+        if self.metric_:
+            wanted = max(_SIGNAL_FEATURES // len(scaled.variables), _FEWEST_SEGMENTS)
+            self.segments_: int = int(np.clip(np.median(scaled.lengths), 1, wanted))
+
+    def _choose_noise_and_detail(self, risk: float, labels: np.ndarray | None) -> None:
+        # Both kinds of noise at full strength would leave too little to learn from.
+        jitter, dropout = 0.0 if self.vocabulary_ else 0.2 + 0.7 * risk, 0.5 * (1 - risk)
+        detail = 0.5 if labels is None else 0.25
+        if self.metric_ and labels is None:  # the signal itself is to be kept
+            jitter, dropout, detail = 0.0, 0.0, 0.25
+        self.jitter_: float = jitter if self.jitter is None else self.jitter
+        self.dropout_: float = dropout if self.dropout is None else self.dropout
+        self.detail_bits_: int = int((detail if self.detail is None else self.detail) * self.bits)
+
     def _learn(
-        self, objective: Objective, strata: np.ndarray | None, rng: np.random.Generator
+        self,
+        objective: Objective,
+        groups: np.ndarray,
+        strata: np.ndarray | None,
+        rng: np.random.Generator,
     ) -> History:
-        groups = objective.inputs.data.groups
         ((training, validation),) = validation_splits(groups, self.validation_fraction, rng, strata)
         if len(training) < 2:
             raise ValueError("validation_fraction leaves fewer than two rows to train on")
-        if isinstance(objective.similarity, Neighbours):
+        if not isinstance(objective.similarity, np.ndarray):
             drawn = rng.permutation(training)[: self.max_epochs * _SAMPLE_ROWS]
             novelty = objective.inputs.map(objective.network.novelty, drawn).cpu().numpy()
             novelty[objective.length_classes[drawn] > 0] = 0  # long rows cost too much to repeat
@@ -146,32 +209,62 @@ class Coder(Estimator):
             description="Learning codes",
         )
 
-    def _inputs(self, X: Any) -> ScaledRows:
+    def _inputs(self, X: SeriesData) -> ScaledRows:
         data = self.vocabulary_.apply(X) if self.vocabulary_ else X
         return self._scaled(data, self.scaling_)
 
-    def embed(self, X: Any) -> np.ndarray:
-        """float32 [N, bits] between -1 and 1: the numbers whose signs are the codes."""
-        self._check_fitted()
+    def embed(self, X: SeriesData) -> np.ndarray:
+        """Gives the real numbers whose signs are the codes.
+
+        Args:
+            X: A Panel, Visits or an array.
+
+        Returns:
+            float32 [rows, bits], between -1 and 1.
+
+        Example:
+            >>> vectors = retriever.embed(windows)
+        """
+        self.check_fitted()
         network = self.network_
         return self._inputs(X).map(network, width=network.width).tanh_().cpu().numpy()
 
-    def encode(self, X: Any) -> np.ndarray:
-        """Each row's code, packed as uint8 [N, bits / 8]."""
-        self._check_fitted()
+    def encode(self, X: SeriesData) -> np.ndarray:
+        """Gives each row's binary code.
+
+        Args:
+            X: A Panel, Visits or an array.
+
+        Returns:
+            uint8 [rows, bits / 8], with eight bits in each byte.
+
+        Example:
+            >>> codes = retriever.encode(windows)
+        """
+        self.check_fitted()
         network = self.network_
 
-        def codes(batch: Any) -> torch.Tensor:
+        def codes(batch: Batch) -> torch.Tensor:
             return torch.from_numpy(pack(network(batch).cpu().numpy()))
 
         return self._inputs(X).map(codes, width=network.width).numpy()
 
-    def score(self, X: Any, y: Any) -> float:
+    def score(self, X: SeriesData, y: PerRow) -> float:
         """The mean average precision of rows of ``X`` as queries among those of its other series.
 
         One lone series is searched itself. Large data is thinned to evenly spaced rows.
+
+        Args:
+            X: A Panel, Visits or an array.
+            y: The rows' labels. Rows that share one are relevant to each other.
+
+        Returns:
+            A number from 0 to 1, where higher is better.
+
+        Example:
+            >>> retriever.score(new_stays, died)
         """
-        self._check_fitted()
+        self.check_fitted()
         data = self._rows(X)
         rows = np.arange(0, len(data), 1 + len(data) // _SAMPLE_ROWS)
         labels, groups = classes_of(X, y)[rows], data.groups[rows]
@@ -181,5 +274,5 @@ class Coder(Estimator):
         distances = np.where(others, hamming_distances(codes[asked], codes), 8 * codes.shape[1] + 1)
         return mean_average_precision(distances, others & similar_pairs(labels[asked], labels))
 
-    def _rows(self, X: Any) -> Sequences:
+    def _rows(self, X: SeriesData) -> Sequences:
         return X if isinstance(X, Sequences) else as_panel(X, self.scaling_.variables or None)

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from pytsm.data import Panel, as_panel
-from pytsm.data.aliases import SeriesData
+from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.data.bounds import Time
 from pytsm.data.sequences import Sequences
 from pytsm.estimators.retriever.archive import Archive
@@ -49,32 +49,42 @@ def _warn_if_empty(counts: AddCounts) -> None:
 class Retriever(Coder):
     """Learns binary codes for series or windows, keeps a history of them, and searches it exactly.
 
-    With ``y``, rows of one class get near codes. Without it, rows near each other in time do.
-    ``fit`` empties the history, since new codes cannot be compared with old ones.
+    With ``y``, rows of one class get near codes. Without it, rows with a like signal do. ``fit``
+    empties the history, since new codes cannot be compared with old ones.
 
     Args:
         bits: The length of a code.
-        encoder: What reads a row beside its summary statistics: "grud", "joint" (an LSTM, and a
-            CNN over the variables' correlations), "attention", or "none", which is fastest.
-            "auto" is GRU-D for a Panel and attention for Visits.
+        encoder: What reads a row's steps, as for :class:`Classifier`: ``"grud"``, ``"attention"``,
+            ``"joint"`` or your own torch module. ``"summary"``, or ``"none"``, is fastest. By
+            default it is GRU-D for a Panel, attention for Visits, and none with a ``metric``.
+        metric: The distance of :func:`pytsm.find` that the codes follow. ``"shape"`` scales each
+            window by itself. With None they follow each row's statistics. ``"auto"`` is
+            ``"euclidean"`` for unlabelled rows that a short code can describe, and else None.
         hidden_size: The encoder's width.
         loss: The r-th root rank loss, or one of its two baselines.
         rank_power: 1/r in that loss.
-        detail: The share of bits that follow the signal itself, which orders hits within a class.
-            By default a quarter, and half without labels.
+        detail: The share of bits that are not trained but follow the data's main directions, which
+            orders hits within a class. By default a quarter, or half without labels or a metric.
         jitter: The spread of the random offset that training gives each scaled variable, along
-            with a random gain. By default it is up to 1 for windows of a few series, whose
-            sensors could give their label away, and otherwise near 0.
-        dropout: By default 0.4, and less as the default jitter grows.
+            with a random gain. By default it is 0.2, and up to 0.9 for windows of a few series,
+            whose sensors could give their label away. It is 0 where only the signal is learned.
+        dropout: By default up to 0.5, and less as the default jitter grows.
         step_dropout: The share of a Panel's steps whose values training hides.
         keep_embeddings: Stores each added row's embedding, which ``search(rerank=)`` needs.
         max_epochs: An epoch is one pass, but at least 16 batches and at most 64.
         validation_fraction: The share of series held out to stop training early; none by default.
+
+    The other options are those of every estimator; see docs/training.md.
+
+    Example:
+        >>> windows = panel.windows(48, stride=4)
+        >>> retriever = pytsm.Retriever().fit(windows).add(windows)
+        >>> hits = retriever.search(queries, k=5, refine=panel)
     """
 
     keep_embeddings: bool = False
 
-    def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
+    def _fit(self, X: SeriesData, y: PerRow | None, rng: np.random.Generator) -> None:
         super()._fit(X, y, rng)
         made_of = self.scaling_, self.vocabulary_, dict(self.network_.state_dict())
         self.fingerprint_: str = fingerprint(made_of)
@@ -199,7 +209,7 @@ class Retriever(Coder):
             refine: The series that the history's windows were cut from, in any form that
                 :func:`pytsm.find` takes. The codes then give only a shortlist, and the signal
                 gives the hits, their order and the distances that ``find`` would.
-            metric: With ``refine``, as in ``find``.
+            metric: With ``refine``, as in ``find``; by default the one that the codes follow.
             scale: With ``refine``, as in ``find``.
             shortlist: With ``refine``, the number of windows that are compared with each query.
             check_steps: With ``refine``, as in ``find``.
@@ -224,7 +234,7 @@ class Retriever(Coder):
         self.check_fitted()
         search = Search(
             k=k,
-            metric=metric or "euclidean",
+            metric=metric or self.metric_ or "euclidean",
             scale=scale,
             check_steps=check_steps,
             collapse=collapse,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from pytsm.encoders import Encoder
+from pytsm.estimators.retriever.sketches import scaled_by_row
 from pytsm.features.batch import Batch
 from pytsm.nn.linear import Linear
 
@@ -17,7 +18,10 @@ _ROTATION_STEPS = 20
 
 
 class CodeNetwork(nn.Module):
-    """Gives [B, bits]: the learned bits, then the detail bits, each with a spread of about 1."""
+    """Gives [B, bits]: the learned bits, then the detail bits, each with a spread of about 1.
+
+    With ``by_row``, each row is z-normalised first, so that the bits depend on its shape alone.
+    """
 
     center: Tensor
     scale: Tensor
@@ -32,9 +36,10 @@ class CodeNetwork(nn.Module):
         detail_bits: int,
         dropout: float,
         static_size: int,
+        by_row: bool,
     ) -> None:
         super().__init__()
-        self.encoder, self.sketch = encoder, sketch
+        self.encoder, self.sketch, self.by_row = encoder, sketch, by_row
         encoded = encoder.width + static_size if encoder else 0
         self.width = max(encoded, _WIDTH // 4)
         self.head = nn.Sequential(
@@ -51,25 +56,30 @@ class CodeNetwork(nn.Module):
         self.register_buffer("thresholds", torch.zeros(bits))
 
     def forward(self, batch: Batch) -> Tensor:
-        features = self.sketch(batch) - self.center
-        parts = self.head(self._head_inputs(batch, features)), features @ self.directions
-        return torch.cat(parts, 1) - self.thresholds
+        inputs, features = self._read(batch)
+        return torch.cat([self.head(inputs), features @ self.directions], 1) - self.thresholds
 
-    def relaxed(self, batches: list[Batch]) -> Tensor:
-        """The learned bits of the batches' rows as training sees them, in (-1, 1)."""
-        inputs = [self._head_inputs(batch, self.sketch(batch) - self.center) for batch in batches]
-        return self.head(torch.cat(inputs)).tanh()
+    def relaxed(self, batches: list[Batch]) -> tuple[Tensor, Tensor]:
+        """The learned bits of the batches' rows as training sees them, and the rows' features."""
+        inputs, features = zip(*map(self._read, batches), strict=True)
+        return self.head(torch.cat(inputs)).tanh(), torch.cat(features)
+
+    def features(self, batch: Batch) -> Tensor:
+        """[B, sketch.width]: the sketch, less that of the usual row."""
+        return self.sketch(scaled_by_row(batch) if self.by_row else batch) - self.center
 
     def novelty(self, batch: Batch) -> Tensor:
         """[B]: the squared distance from the usual row, along the detail bits if there are any."""
-        features = self.sketch(batch) - self.center
+        features = self.features(batch)
         return (features @ self.directions if self.directions.numel() else features).square().sum(1)
 
-    def _head_inputs(self, batch: Batch, features: Tensor) -> Tensor:
-        features = features * self.scale
+    def _read(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The head's inputs, and the features."""
+        features = self.features(batch)
         if self.encoder is None:
-            return features
-        return torch.cat([self.encoder(batch), batch.static, features], 1)
+            return features * self.scale, features
+        encoded = self.encoder(scaled_by_row(batch) if self.by_row else batch)
+        return torch.cat([encoded, batch.static, features * self.scale], 1), features
 
     def fit_sketch(self, features: Tensor) -> None:
         """Sets the features' scaling and the detail bits from a sample [N, sketch.width]."""

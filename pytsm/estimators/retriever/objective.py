@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pytsm.data import clock
 from pytsm.data.sequences import Sequences
 from pytsm.estimators.retriever.network import CodeNetwork
+from pytsm.estimators.retriever.timeline import Timeline
 from pytsm.features.batch import Batch
 from pytsm.nn.ranking import pairwise_loss, root_rank_loss, triplet_loss
 from pytsm.training.batching import shuffled_batches
@@ -20,6 +20,7 @@ _EPOCH_BATCHES = 16, 64  # the fewest and the most, whatever the size of the dat
 # The distance between opposite codes, as the loss sees it. Kept short, the loss goes on pulling
 # similar rows together after they rank first, which is what carries over to unseen series.
 _SPAN = 24.0
+_SIGNAL_SPAN = 256.0  # near rows must stay in order, so the pull ends once they rank first
 _GAIN = 0.4  # the spread of the logarithm of the gain, as a share of the offset's
 _FEW_SERIES = 80
 _BATCH_CELLS = 1 << 24
@@ -70,31 +71,17 @@ def sensor_risk(groups: np.ndarray, labels: np.ndarray | None) -> float:
     return float(telling[series].mean() * min((_FEW_SERIES / count) ** 0.5, 1 - 1 / count))
 
 
-class Neighbours:
-    """Draws for a row one of its series that starts within about a row's length of it in time."""
-
-    def __init__(self, data: Sequences) -> None:
-        starts, ends = clock.ticks(data.starts), clock.ticks(data.ends)
-        self._order, self._groups = np.lexsort((starts, data.groups)), data.groups
-        self._places = np.argsort(self._order)
-        strides = np.diff(starts[self._order])[np.diff(data.groups[self._order]) == 0]
-        strides, filled = strides[strides > 0], data.lengths > 0
-        reach = np.median((ends - starts)[filled]) / np.median(strides) if len(strides) else 0
-        self._reach = max(1, round(reach))
-
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        shifts = torch.randint(-self._reach, self._reach + 1, rows.shape).numpy()
-        near = self._order.take(self._places[rows] + shifts, mode="clip")
-        return np.where(self._groups[near] == self._groups[rows], near, rows)
-
-
 @dataclass(frozen=True)
 class Objective:
-    """The loss of some rows. Without labels, a row is similar to its neighbours in time."""
+    """The loss of some rows.
+
+    ``similarity`` says which rows are similar: those of one class [N], those that share a label
+    [N, labels], neighbours on a timeline, or, if it is None, the nearest in the signal.
+    """
 
     network: CodeNetwork
     inputs: ScaledRows
-    similarity: np.ndarray | Neighbours  # classes [N], or [N, labels] of 0 and 1
+    similarity: np.ndarray | Timeline | None
     jitter: float
     step_dropout: float
     loss: str
@@ -107,19 +94,23 @@ class Objective:
         return np.ceil(np.log2(np.maximum(lengths / (_LONG * max(lengths.mean(), 1)), 1)))
 
     def __call__(self, rows: np.ndarray) -> Tensor:
-        if isinstance(self.similarity, Neighbours):
+        labels = self.similarity[rows] if isinstance(self.similarity, np.ndarray) else None
+        if isinstance(self.similarity, Timeline):
             half = rows[: max(2, len(rows) // 2)]
-            rows, labels = np.concatenate([half, self.similarity(half)]), np.tile(half, 2)
-        else:
-            labels = self.similarity[rows]
+            rows, labels = np.concatenate([half, self.similarity.draw_near(half)]), np.tile(half, 2)
         # The loss compares all the rows, but only rows of like length are padded together.
         classes = self.length_classes[rows]
         parts = [np.flatnonzero(classes == each) for each in np.unique(classes)]
-        labels = labels[np.concatenate(parts)]
-        codes = self.network.relaxed([self._noisy(self.inputs.batch(rows[part])) for part in parts])
+        batches = [self._noisy(self.inputs.batch(rows[part])) for part in parts]
+        codes, features = self.network.relaxed(batches)
         # For saturated codes this is the L1 distance, and it takes one product.
-        distances = _SPAN / 2 * (1 - codes @ codes.T / codes.shape[1])
-        (similar,) = send(codes.device, similar_pairs(labels, labels))
+        span = _SIGNAL_SPAN if labels is None else _SPAN
+        distances = span / 2 * (1 - codes @ codes.T / codes.shape[1])
+        if labels is None:
+            similar = nearest_pairs(features)
+        else:
+            labels = labels[np.concatenate(parts)]
+            (similar,) = send(codes.device, similar_pairs(labels, labels))
         if self.loss == "root_rank":
             return root_rank_loss(distances, similar, self.power)
         plain = triplet_loss if self.loss == "triplet" else pairwise_loss
@@ -127,7 +118,7 @@ class Objective:
 
     def _noisy(self, batch: Batch) -> Batch:
         """Hides steps, and gives each variable a random gain and offset as another sensor would."""
-        if not (self.network.training and isinstance(batch.values, Tensor)):
+        if not (self.network.training and (self.jitter or self.step_dropout)):
             return batch
         x = batch.x
         if self.jitter:
@@ -136,6 +127,13 @@ class Objective:
         if self.step_dropout:
             x = x.masked_fill(torch.rand_like(x[..., :1]) < self.step_dropout, torch.nan)
         return replace(batch, values=x)
+
+
+def nearest_pairs(features: Tensor) -> Tensor:
+    """[B, B]: whether the column is the row itself, or the row whose features are nearest."""
+    squares = features.square().sum(1)
+    gaps = squares - 2 * features @ features.T  # squared distances, less the row's own square
+    return gaps <= gaps.topk(min(2, len(gaps)), largest=False).values[:, -1:]
 
 
 def similar_pairs(left: np.ndarray, right: np.ndarray) -> np.ndarray:
