@@ -1,10 +1,15 @@
 """The network of the joint binary embedding as an encoder."""
 
+import torch
 from torch import Tensor
 
 from pytsm.encoders.base import Encoder
 from pytsm.features.batch import Batch
 from pytsm.nn.joint import JointEncoder
+from pytsm.nn.precision import fast_products
+
+_CACHED_CORRELATIONS = 1 << 16  # whose feature maps fit in a CPU's cache
+_MANY_VARIABLES = 16  # from here on, the convolutions take most of the time
 
 
 class CorrelationEncoder(Encoder):
@@ -16,4 +21,11 @@ class CorrelationEncoder(Encoder):
         self.width = self.layer.output_size
 
     def forward(self, batch: Batch) -> Tensor:
-        return self.layer(batch.x, batch.lengths)
+        x, lengths = batch.x, batch.lengths
+        if x.device.type != "cpu" or batch.width < _MANY_VARIABLES:
+            return self.layer(x, lengths)
+        if self.training:
+            with fast_products(x.device):
+                return self.layer(x, lengths)
+        rows = max(_CACHED_CORRELATIONS // batch.width**2, 1)
+        return torch.cat(list(map(self.layer, x.split(rows), lengths.split(rows))))

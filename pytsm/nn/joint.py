@@ -60,7 +60,7 @@ class JointEncoder(nn.Module):
         layers: list[nn.Module] = []
         for before, after, stride in (1, 16, 1), (16, 32, 2), (32, 64, 2), (64, 64, 1):
             convolution = nn.Conv2d(before, after, 3, stride, padding=1, bias=False)
-            layers += [convolution, _BatchNorm(after), nn.ReLU()]
+            layers += [convolution, _BatchNorm(after), nn.ReLU(inplace=True)]
         side = (input_size + 3) // 4
         self.cnn = nn.Sequential(
             *layers,
@@ -84,7 +84,8 @@ class JointEncoder(nn.Module):
             steps = torch.arange(1, x.shape[1] + 1, device=x.device)
             ends = lengths.to(x.device).clamp(max=x.shape[1])
             last = torch.where((steps == ends[:, None])[..., None], states, 0).sum(1)
-        image = correlations(x, lengths)[:, None].to(states.dtype)
+        # With the channels last in memory, convolutions need not reorder their inputs.
+        image = correlations(x, lengths)[..., None].permute(0, 3, 1, 2).to(states.dtype)
         return torch.cat([last, self.cnn(image).to(last.dtype)], 1)
 
 

@@ -23,7 +23,7 @@ from pytsm.estimators.gain.columns import Columns, Scale
 from pytsm.estimators.gain.held_out import CellList, hide_variables, hold_out
 from pytsm.estimators.gain.output import CONTAINERS, in_container
 from pytsm.estimators.gain.series import SeriesFiller
-from pytsm.estimators.gain.settings import default_settings, fast_products, trapezoid
+from pytsm.estimators.gain.settings import default_settings, trapezoid
 from pytsm.estimators.gain.tables import TableFiller
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Rule, whole
 from pytsm.features.profile import Ranges
@@ -33,6 +33,7 @@ from pytsm.modelfile import fingerprint, storable
 from pytsm.nn.gain import GAIN
 from pytsm.nn.gain_generators import Generator, TableGenerator
 from pytsm.nn.gain_series import SeriesGenerator
+from pytsm.nn.precision import fast_products
 from pytsm.training import distributed
 from pytsm.training.adam import Group
 from pytsm.training.pasts import longest_of_each_past

@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-import torch
 
 _BATCH_CELLS = 1 << 19  # very wide series make smaller batches, to bound the memory
 _PUBLISHED = {
@@ -51,11 +50,3 @@ def default_settings(rows: int, columns: int, variant: str, timed: bool) -> dict
 def trapezoid(done: float) -> float:
     """A schedule: a short rise, a plateau, and a straight fall over the last 70% of the steps."""
     return min(done / 0.03, 1.0, (1 - done) / 0.7)
-
-
-def fast_products(device: torch.device) -> torch.autocast:
-    """Multiplies in bfloat16 on CPUs that have instructions for it."""
-    has = torch.cpu.get_capabilities()
-    allowed = device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    fast = allowed and bool(has.get("avx512_bf16") or has.get("amx_bf16"))
-    return torch.autocast("cpu", torch.bfloat16, enabled=fast)
