@@ -7,7 +7,6 @@ uses sets A and B of PhysioNet 2012.
 import sys
 
 import pandas as pd
-from sklearn.metrics import roc_auc_score
 
 import pytsm
 
@@ -18,9 +17,9 @@ else:
     cohort, died = pytsm.datasets.simulate_icu(900)
     past, new, outcome = cohort[:600], cohort[600:], died
 
-model = pytsm.GRUDClassifier(random_state=0).fit(past, died)
+model = pytsm.Classifier(random_state=0).fit(past, died)
 risk = pd.Series(model.predict_proba(new)[:, 1], index=new.ids)
-print(f"AUROC on {len(new)} new stays: {roc_auc_score(outcome[new.ids], risk):.3f}")
+print(pytsm.evaluate(model, new, outcome).to_string(index=False))
 
 retriever = pytsm.Retriever(random_state=0).fit(past, died).add(past)
 hits = retriever.search(new.by_id([risk.idxmax()]), k=5)

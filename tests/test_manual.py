@@ -8,6 +8,10 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+EXAMPLE_DATA = {
+    "hourly_sepsis.py": "sepsis2019.parquet",
+    "meds_long_stay.py": "mimic_iv_demo_meds.parquet",
+}
 
 
 def name(path):
@@ -26,11 +30,17 @@ def test_page_runs(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.py")), ids=name)
-def test_example_runs(example, tmp_path, monkeypatch, capsys):
+def test_example_runs(example, tmp_path, monkeypatch, capsys, request):
+    arguments = [str(example)]
+    if example.name in EXAMPLE_DATA:
+        arguments.append(str(request.getfixturevalue("public_data") / EXAMPLE_DATA[example.name]))
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("sys.argv", [str(example)])
+    monkeypatch.setattr("sys.argv", arguments)
     runpy.run_path(str(example), run_name="__main__")
-    assert capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed
+    if example.name == "hourly_sepsis.py":
+        assert float(re.search(r"auroc +(0\.\d+)", printed)[1]) > 0.85
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

@@ -1,6 +1,7 @@
 """The ``pytsm`` command. Its modules import torch and pandas only inside a command, so that
 ``--help`` is quick."""
 
+import gc
 import os
 import sys
 import warnings
@@ -8,10 +9,22 @@ from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperOption
 
 import pytsm
-from pytsm.cli import bench, demo, explaining, fitting, imputing, info, predicting, searching
-from pytsm.cli.arguments import expanded, in_flags
+from pytsm.cli import (
+    bench,
+    demo,
+    evaluating,
+    explaining,
+    fitting,
+    imputing,
+    info,
+    predicting,
+    searching,
+)
+from pytsm.cli.arguments import StrictCommand, expanded
+from pytsm.cli.messages import Flag, in_flags
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -20,7 +33,8 @@ _COMMANDS: list[Callable[..., None]] = [
     fitting.fit,
     fitting.options,
     predicting.predict,
-    predicting.evaluate,
+    evaluating.evaluate,
+    predicting.embed,
     imputing.impute,
     explaining.cluster,
     explaining.explain,
@@ -32,7 +46,7 @@ _COMMANDS: list[Callable[..., None]] = [
     info.info,
 ]
 for _command in _COMMANDS:
-    app.command()(expanded(_command))
+    app.command(cls=StrictCommand)(expanded(_command))
 
 
 @app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
@@ -49,36 +63,53 @@ def _root(
         raise typer.Exit
 
 
-def _tell(kind: str, message: object) -> None:
-    typer.echo(f"{kind}: {in_flags(' '.join(str(message).split()))}", err=True)
+def _flags(arguments: Sequence[str]) -> dict[str, Flag]:
+    """The flags of each option of the command that these arguments run."""
+    commands = typer.main.get_group(app).commands
+    parameters = commands[arguments[0]].params if arguments and arguments[0] in commands else []
+    return {
+        str(option.name): Flag(option.opts[0], not option.is_flag, *option.secondary_opts[:1])
+        for option in parameters
+        if isinstance(option, TyperOption)
+    }
 
 
 def execute(arguments: Sequence[str] | None = None) -> int:
     """Runs a command, and returns 0, or 1 for a failure, 2 for bad usage and 130 for Ctrl-C."""
+    words = sys.argv[1:] if arguments is None else list(arguments)
+
+    def tell(kind: str, message: object, reworded: bool = True) -> None:
+        line = " ".join(str(message).split())
+        typer.echo(f"{kind}: {in_flags(line, _flags(words)) if reworded else line}", err=True)
 
     def show_warning(message: Warning | str, *place: Any, **more: Any) -> None:
-        _tell("warning", message)
+        tell("warning", message)
 
     try:
         with warnings.catch_warnings():
             warnings.showwarning = show_warning
-            return app(arguments, "pytsm", standalone_mode=False) or 0
+            return app(words, "pytsm", standalone_mode=False) or 0
     except (KeyboardInterrupt, typer.Abort):
         return 130
     except Exception as error:
         if hasattr(error, "format_message"):  # a usage error of Typer's, or of Click's beneath it
-            _tell("error", error.format_message())
+            tell("error", error.format_message(), reworded=False)
             return 2
         if os.environ.get("PYTSM_TRACEBACK"):
             raise
         if isinstance(error, OSError) and error.filename:
-            _tell("error", f"{error.filename}: {error.strerror}")
+            tell("error", f"{error.filename}: {error.strerror}", reworded=False)
         elif isinstance(error, ValueError | TypeError | OSError | FloatingPointError):
-            _tell("error", error)
+            tell("error", error)
         else:
-            _tell("error", f"{error!r}; set PYTSM_TRACEBACK=1 to see where")
+            tell("error", f"{error!r}; set PYTSM_TRACEBACK=1 to see where")
         return 1
 
 
 def main() -> None:
-    sys.exit(execute())
+    # Importing torch, pandas and scikit-learn makes a million objects that live to the end. By
+    # default the collector would go through them again and again, and once more on exit.
+    gc.set_threshold(500_000)
+    code = execute()
+    gc.freeze()
+    sys.exit(code)

@@ -1,23 +1,25 @@
-"""Arguments that several commands take."""
+"""Arguments that several commands take, and the checks that no option is ignored."""
 
 import csv
 import dataclasses
 import functools
 import inspect
-import re
+import shlex
+from collections import Counter
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Context, Option, Typer
+from typer.core import TyperCommand
+
+Group = TypeVar("Group")  # a dataclass whose fields are options
 
 Data = Annotated[
-    list[str], Argument(help="CSV, TSV or Parquet files, globs or folders.", show_default=False)
+    list[str],
+    Argument(help="CSV, TSV, Parquet or Excel files, globs or folders.", show_default=False),
 ]
 ModelFile = Annotated[Path, Argument(help='A file that "pytsm fit" wrote.', show_default=False)]
-Labels = Annotated[
-    Path | None, Option(metavar="FILE", help="A table of ids and labels, in any order.")
-]
 Series = Annotated[list[str] | None, Option(metavar="ID", help="Only this series. Repeatable.")]
 Device = Annotated[str, Option(help="cpu, cuda, cuda:1 and so on.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="The same seed gives the same result.")]
@@ -35,26 +37,31 @@ def listed(text: str | None) -> list[str]:
 
 def unlisted(names: Iterable[str]) -> str:
     """The text of which :func:`listed` gives these names."""
-    return ",".join('"' + name.replace('"', '""') + '"' for name in names)
-
-
-_KEYWORD = re.compile(
-    r"\b(id|time|variable|value|columns|static|categorical|decimal|time_format|timezone|missing"
-    r"|encoding|size|stride)=(\[\.\.\.\])?(?=$|[\s,;'])"
-)
-
-
-def in_flags(message: str) -> str:
-    """A library's message, with the readers' keywords spelled as this command's options."""
-
-    def flag(found: re.Match[str]) -> str:
-        name = "window" if found[1] == "size" else found[1].replace("_", "-")
-        return f"--{name}" + " " * message.startswith("'", found.end())
-
-    message = message.replace("dayfirst=True", "--dayfirst").replace(
-        "dayfirst=False", "--monthfirst"
+    return ",".join(
+        '"' + name.replace('"', '""') + '"' if set(name) & set(',"\r\n') else name for name in names
     )
-    return _KEYWORD.sub(flag, message)
+
+
+class StrictCommand(TyperCommand):
+    """Refuses an option that is given twice, where the parser would keep only the last."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(args=list(args))
+        for option, count in Counter(given).items():
+            if count > 1 and not option.multiple and option.name != "quiet":
+                several = "; list several names as A,B" * (option.metavar == "A,B")
+                raise BadParameter(f"it is given twice{several}", param_hint=option.opts[0])
+        ctx.meta["given"] = {option.name: option.opts[0] for option in given}
+        return super().parse_args(ctx, args)
+
+
+def refuse_given(context: Context, reason: str, *unused: Any) -> None:
+    """Raises if the user gave an ``unused`` option: a parameter's name, or a whole group."""
+    for each in unused:
+        names = [each] if isinstance(each, str) else [f.name for f in dataclasses.fields(each)]
+        for name in names:
+            if flag := context.meta["given"].get(name):
+                raise BadParameter(reason, param_hint=flag)
 
 
 def expanded(command: Callable[..., None]) -> Callable[..., None]:
@@ -76,3 +83,22 @@ def expanded(command: Callable[..., None]) -> Callable[..., None]:
     run.__signature__ = inspect.Signature(flat)  # type: ignore[attr-defined]
     run.__annotations__ = {p.name: p.annotation for p in flat}
     return run
+
+
+def file_and_options(text: str) -> tuple[str, str]:
+    """Parts a file with options of its own, as in "dx.csv --code icd", before the first."""
+    file, mark, options = text.partition(" --")
+    return file, mark + options
+
+
+def with_options(group: Group, text: str) -> Group:
+    """A copy of a group of options, changed as the command-line options in ``text`` say."""
+    changes = {}
+
+    def take(context: Context, *, options: type(group)) -> None:  # type: ignore[valid-type]
+        changes.update({name: getattr(options, name) for name in context.meta["given"]})
+
+    parser = Typer(add_completion=False)
+    parser.command(cls=StrictCommand, add_help_option=False)(expanded(take))
+    parser(shlex.split(text), standalone_mode=False)
+    return dataclasses.replace(group, **changes)  # type: ignore[type-var]

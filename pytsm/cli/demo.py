@@ -4,68 +4,66 @@ import time
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
+from typer import Context, Option, echo
 
 import pytsm
-from pytsm.cli.arguments import Device, Quiet, Seed
+from pytsm.cli.arguments import Device, Quiet, Seed, refuse_given
 from pytsm.cli.output import Plot, aligned, check_targets, save_plot, say
 
-_VOTERS = 100
+_SHOWN = 5  # lines of each table
 
 
 def demo(
+    context: Context,
     physionet: Annotated[
         Path | None,
-        typer.Option(metavar="FOLDER", help="Use sets A and B of the PhysioNet 2012 challenge."),
+        Option(metavar="FOLDER", help="Use sets A and B of the PhysioNet 2012 challenge."),
     ] = None,
-    stays: Annotated[int, typer.Option(min=200, help="Simulated stays to learn from.")] = 3000,
+    stays: Annotated[int, Option(min=200, help="Simulated stays to learn from.")] = 3000,
     seed: Seed = 0,
     device: Device = "cpu",
     plot: Plot = None,
     quiet: Quiet = False,
 ) -> None:
-    """Predict the risk of intensive care stays, and find similar ones.
+    """Predict the risk of intensive care stays, explain it, and find similar stays.
 
     The stays are simulated, unless --physionet names the folder with set-a, set-b and their
     Outcomes files. --plot draws the ROC and calibration curves.
     """
     check_targets([], [], plot)
     say("Loading", quiet)
-    from sklearn.metrics import average_precision_score, roc_auc_score
-
-    from pytsm.ops import backends
-
     if physionet:
+        refuse_given(context, "--physionet has stays of its own", "stays")
         past, died = pytsm.datasets.read_physionet2012(physionet, "a")
         new, outcomes = pytsm.datasets.read_physionet2012(physionet, "b")
     else:
         cohort, died = pytsm.datasets.simulate_icu(stays * 4 // 3, seed)
         past, new, outcomes = cohort[:stays], cohort[stays:], died
-    truth = pytsm.data.match_labels(new, outcomes)
     options: dict[str, Any] = {"random_state": seed, "device": device, "verbose": not quiet}
 
+    model = pytsm.Classifier(**options)
     started = time.perf_counter()
-    model = pytsm.GRUDClassifier(**options).fit(past, died)
-    fitted = time.perf_counter()
-    retriever = pytsm.Retriever(**options).fit(past, died).add(past)
-    indexed = time.perf_counter()
-    hits = retriever.search(new, _VOTERS)
-    searched = time.perf_counter()
+    model.fit(past, died)
+    seconds = time.perf_counter() - started
+    scores = pytsm.evaluate(model, new, outcomes).set_index("metric", drop=False)
     risk = model.predict_proba(new)[:, 1]
-    hits["died"] = died.loc[hits["id"]].to_numpy()
-    vote = hits.groupby("query")["died"].mean().to_numpy()
+    worst = new[int(risk.argmax())]
+    reasons = model.explain(worst).groupby("variable", observed=True)["importance"].sum()
+    hits = pytsm.Retriever(**options).fit(past, died).add(past).search(worst, _SHOWN)
+    hits["died"] = hits["id"].map(died)
 
-    worst = int(risk.argmax())
-    typer.echo(
-        f"\n{'PhysioNet 2012' if physionet else 'Simulated cohort'}: learned from {len(past):,} "
-        f"stays with {len(past.variables)} variables, scored on {len(new):,} others "
-        f"({backends.choose(device.partition(':')[0])} kernels).\n\n"
-        f"Risk of death from GRU-D      AUROC {roc_auc_score(truth, risk):.3f}, "
-        f"AUPRC {average_precision_score(truth, risk):.3f}; fitted in {fitted - started:.1f} s\n"
-        f"Vote of the {_VOTERS} nearest stays AUROC {roc_auc_score(truth, vote):.3f}; "
-        f"indexed in {indexed - fitted:.1f} s, searched in {searched - indexed:.2f} s\n\n"
-        f"Stay {new.ids[worst]} has the highest risk, {risk[worst]:.0%}. Its nearest past stays:"
+    echo(
+        f"\n{'PhysioNet 2012' if physionet else 'Simulated cohort'}: pytsm.Classifier learned from "
+        f"{len(past):,} stays with {len(past.variables)} variables in {seconds:.1f} s.\n\n"
+        f"Its risk of death on {len(new):,} other stays, with 95% intervals (pytsm.evaluate):"
     )
-    typer.echo(aligned(hits.loc[hits["query"] == worst, ["rank", "id", "distance", "died"]][:5]))
-    typer.echo('\nOn your own data: "pytsm fit --help"')
+    echo(aligned(scores.loc[["auroc", "auprc", "brier"], ["metric", "value", "low", "high"]]))
+    echo(
+        f"\nStay {worst.ids[0]} has the highest risk, {risk.max():.0%}. "
+        "What added most to its log-odds (model.explain):"
+    )
+    echo(aligned(reasons.nlargest(_SHOWN).reset_index()))
+    echo("\nThe most similar past stays (pytsm.Retriever):")
+    echo(aligned(hits[["rank", "id", "distance", "died"]]))
+    echo("\nOn your own data: pytsm fit vitals.csv --labels outcomes.csv -o risk.pytsm")
     save_plot(plot, lambda: pytsm.plot.performance(model, new, outcomes))

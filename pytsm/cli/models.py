@@ -4,7 +4,7 @@ import difflib
 import enum
 import json
 import runpy
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -64,14 +64,14 @@ def rules(kind: str) -> dict[str, "Rule"]:
 def made(kind: str, settings: Sequence[str] | None, seed: int, device: str, quiet: bool) -> Any:
     """An unfitted model with the options of ``--set``."""
     model = getattr(pytsm, CLASSES[kind])(random_state=seed, device=device, verbose=not quiet)
-    return model.set_params(**options_in(settings, kind))
+    return model.set_params(**_options(texts_in(settings), kind))
 
 
 def loaded(
     path: Path, device: str, quiet: bool, *kinds: str, settings: Sequence[str] | None = None
 ) -> Any:
     """The model in a file, which must be of one of these kinds, with the options of ``--set``."""
-    texts = dict(_pairs(settings))
+    texts = texts_in(settings)
     encoder = texts.pop("encoder", None)
     if fixed := [name for name in texts if name not in _OPTIONS_OF_USE]:
         raise BadParameter(
@@ -85,21 +85,50 @@ def loaded(
             f"{path} holds a {kind} model; this command needs one from "
             f"pytsm fit --model {' or '.join(kinds)}"
         )
-    options = {name: _value(name, text, kind) for name, text in texts.items()}
-    return model.set_params(verbose=not quiet, **options)
+    return model.set_params(verbose=not quiet, **_options(texts, kind))
 
 
-def options_in(settings: Sequence[str] | None, kind: str) -> dict[str, Any]:
-    """The values of ``NAME=VALUE`` settings for this kind of model."""
-    return {name: _value(name, text, kind) for name, text in _pairs(settings)}
+def warm(
+    path: Path, settings: Sequence[str] | None, seed: int, device: str, quiet: bool, *kinds: str
+) -> Any:
+    """The model in a file, ready to be fitted further with the options of ``--set``."""
+    texts = texts_in(settings)
+    own_encoder = [f"encoder={texts.pop('encoder')}"] if ":" in texts.get("encoder", "") else []
+    model = loaded(path, device, quiet, *kinds, settings=own_encoder)
+    if not hasattr(model, "warm_start"):
+        raise ValueError(f"{path} holds a {kind_of(model)} model, which has no --warm-start")
+    return model.set_params(warm_start=True, random_state=seed, **_options(texts, kind_of(model)))
 
 
-def _pairs(settings: Sequence[str] | None) -> Iterator[tuple[str, str]]:
+def is_model_file(name: str) -> bool:
+    """Whether a file starts as a model file does, which no table can."""
+    path = Path(name).expanduser()
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(32)[8:].startswith(b'{"__metadata__"')
+
+
+def is_first_process() -> bool:
+    """After a fit under torchrun, whether this is the process that writes the results."""
+    from pytsm.training import distributed
+
+    return distributed.rank() == 0
+
+
+def texts_in(settings: Sequence[str] | None) -> dict[str, str]:
+    """The text of each option's value in ``NAME=VALUE`` settings."""
+    texts = {}
     for setting in settings or ():
         name, equals, text = (part.strip() for part in setting.partition("="))
         if not equals:
             raise BadParameter(f"write NAME=VALUE, not {setting!r}", param_hint="--set")
-        yield name.replace("-", "_"), text
+        texts[name.replace("-", "_")] = text
+    return texts
+
+
+def _options(texts: dict[str, str], kind: str) -> dict[str, Any]:
+    return {name: _value(name, text, kind) for name, text in texts.items()}
 
 
 def _value(name: str, text: str, kind: str) -> Any:

@@ -1,110 +1,139 @@
-"""pytsm predict and pytsm evaluate."""
+"""pytsm predict and pytsm embed."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import BadParameter, Option
+from typer import BadParameter, Context, Option
 
 import pytsm
 from pytsm.cli import models
-from pytsm.cli.arguments import Data, Device, Labels, ModelFile, Quiet, Seed
-from pytsm.cli.output import Output, Plot
+from pytsm.cli.arguments import Data, Device, ModelFile, Quiet, Settings, refuse_given
+from pytsm.cli.cutting import Cutting
+from pytsm.cli.labelling import Labelling, Positive, Weighting
+from pytsm.cli.output import Output, check_targets
 from pytsm.cli.reading import Reading
+from pytsm.cli.rows import ModelRows, RowSource
+
+if TYPE_CHECKING:
+    from pytsm.estimators.predictions import Predictions
 
 
 def predict(
+    context: Context,
     model: ModelFile,
     data: Data,
+    threshold: Annotated[
+        float | None, Option(min=0, max=1, help="Predict the event from this probability on.")
+    ] = None,
+    positive: Positive = None,
+    as_meds: Annotated[
+        bool, Option("--as-meds", help="Write the Parquet file that MEDS's evaluators read.")
+    ] = False,
+    settings: Settings = None,
     device: Device = "cpu",
     quiet: Quiet = False,
     *,
     output: Output,
+    labelling: Labelling,
+    cutting: Cutting,
     reading: Reading,
 ) -> None:
-    """Predict each series' class and probabilities.
+    """Predict classes with their probabilities, or numbers.
+
+    With --labels, the predictions are made as of the labels' times, and stand beside the labels.
 
     \b
     pytsm predict risk.pytsm new.csv -o risks.csv
+    pytsm predict risk.pytsm new.csv --at-file appointments.csv
     """
-    output.check(model, *data, reading.static_file)
-    estimator = models.loaded(model, device, quiet, *models.PREDICTORS)
-    reading = reading.as_for(estimator)
-    X = reading.series(data)
-    probabilities = estimator.predict_proba(X)
-    if estimator.multilabel_:
-        columns, names = {}, estimator.label_names_
+    from pytsm.estimators.predictions import Predictions
+
+    inputs = model, *data, labelling.labels, *cutting.files, *reading.files
+    if as_meds:
+        refuse_given(context, "--as-meds sets the format and the event", "format", "positive")
+        if not (labelling.labels and output.output and output.output.suffix == ".parquet"):
+            raise BadParameter("it needs --labels and -o NAME.parquet", param_hint="--as-meds")
+        check_targets([output.output], inputs)
     else:
-        names = estimator.classes_
-        columns = {"prediction": names[probabilities.argmax(1)]}
-    columns |= {f"p_{name}": column for name, column in zip(names, probabilities.T, strict=True)}
-    output.write(reading.row_table(X, columns))
+        output.check(*inputs)
+    if threshold is None:
+        refuse_given(context, "it needs --threshold", "positive")
+    if not (labelling.labels or cutting.at_file):
+        refuse_given(context, "it needs --labels or --at-file", "label_time")
+
+    estimator = models.loaded(model, device, quiet, *models.PREDICTORS, settings=settings)
+    source = RowSource.of(reading, cutting, labelling, estimator)
+    rows = source.labelled(data, Weighting()) if labelling.labels else source.unlabelled(data)
+    predictions = Predictions.of_model(estimator, rows.X)
+    if as_meds:
+        _write_meds(output, rows, predictions, 0.5 if threshold is None else threshold)
+        return
+    columns = _columns(predictions)
+    if threshold is not None:
+        columns["prediction"] = _at_threshold(predictions, threshold, positive)
+    if rows.y is not None:
+        columns |= {f"true_{name}": column.array for name, column in rows.y.items()}
+    output.write(rows.table(columns))
 
 
-def evaluate(
+def _columns(predictions: "Predictions") -> dict[str, Any]:
+    task, names, values = predictions.task, predictions.names, predictions.values
+    columns = {}
+    if isinstance(task, pytsm.tasks.Classes):
+        columns["prediction"] = task.classes[values.argmax(1)]
+    if predictions.are_probabilities:
+        return columns | {f"p_{name}": values[:, at] for at, name in enumerate(names)}
+    for at, name in enumerate(names):
+        for place, level in enumerate(predictions.quantiles or [None]):
+            parts = ["prediction", name * (len(names) > 1), f"q{level:g}" if level else ""]
+            columns["_".join(filter(None, parts))] = values[:, at, place]
+    return columns
+
+
+def _at_threshold(predictions: "Predictions", threshold: float, positive: str | None) -> Any:
+    from pytsm.metrics.classification import positive_place
+
+    task = predictions.task
+    if not isinstance(task, pytsm.tasks.Classes) or task.outputs != 2:
+        raise BadParameter("it is for a model of two classes", param_hint="--threshold")
+    event = task.positive if positive is None else positive_place(positive, task.classes)
+    if event is None:
+        raise BadParameter("this older model does not know its event", param_hint="--positive")
+    is_event = predictions.values[:, event] >= threshold
+    return task.classes[[1 - event, event]][is_event.astype(int)]
+
+
+def _write_meds(
+    output: Output, rows: ModelRows, predictions: "Predictions", threshold: float
+) -> None:
+    import pandas as pd
+
+    assert rows.y is not None and output.output is not None
+    if "time" not in rows.lines or not isinstance(predictions.task, pytsm.tasks.Classes):
+        raise BadParameter("it is for true or false labels with times", param_hint="--as-meds")
+    labels = rows.y.iloc[:, 0].set_axis(pd.MultiIndex.from_frame(rows.lines))
+    pytsm.write_meds_predictions(output.output, labels, predictions.values, threshold)
+
+
+def embed(
     model: ModelFile,
     data: Data,
-    labels: Labels = None,
-    past: Annotated[
-        list[str] | None,
-        Option(metavar="FILE", help="For a retriever: the series to search, labelled as DATA is."),
-    ] = None,
-    k: Annotated[int, Option("-k", min=1, help="For a retriever: the hits that count.")] = 10,
-    hide: Annotated[float, Option(min=0, max=1, help="For gain: the share to hide.")] = 0.2,
-    seed: Seed = 0,
+    settings: Settings = None,
     device: Device = "cpu",
     quiet: Quiet = False,
-    plot: Plot = None,
     *,
     output: Output,
+    cutting: Cutting,
     reading: Reading,
 ) -> None:
-    """Score a model on data that it was not fitted on.
-
-    A classifier gets AUROC, AUPRC, accuracy and more, and --plot draws its ROC and calibration
-    curves. A retriever gets MAP, precision and recall. gain is scored on values hidden from it,
-    beside simple fills.
+    """Give each row's vector, from which a model predicts or a retriever makes its code.
 
     \b
-    pytsm evaluate risk.pytsm test.csv --labels outcomes.csv --plot curves.png
+    pytsm embed risk.pytsm new.csv -o vectors.parquet
     """
     import pandas as pd
 
-    output.check(model, *data, *past or (), labels, reading.static_file, plot=plot)
-    estimator = models.loaded(model, device, quiet)
-    kind, reading = models.kind_of(estimator), reading.as_for(estimator)
-    if kind == "gain":
-        X, hidden, filled = _refilled(estimator, reading.gappy(data, estimator), hide, seed)
-        table = pytsm.missingness.compare(X, hidden, {"gain": filled})
-        table = table.rename_axis("method").reset_index()
-        output.write(table, plot, lambda: pytsm.plot.imputations(hidden, filled, truth=X))
-        return
-    if (kind == "retriever") != bool(past):
-        raise BadParameter("a retriever needs it, and only a retriever", param_hint="--past")
-    if past and plot:
-        raise BadParameter('for a retriever, see "pytsm search --plot"', param_hint="--plot")
-    y, X = reading.labels(labels, data), reading.series(data)
-    if past:
-        stored = reading.series(past)
-        coded = _coded(estimator, X, y) + _coded(estimator, stored, reading.labels(labels, past))
-        scores = pytsm.metrics.retrieval_scores(*coded, k=k)
-    else:
-        truth, probabilities = estimator.targets_for(X, y), estimator.predict_proba(X)
-        scores = pytsm.metrics.classification_scores(truth, probabilities, estimator.classes_)
-    if kind == "camelot":
-        scores = scores | {f"cluster_{n}": v for n, v in estimator.cluster_scores(X, y).items()}
-    table = pd.DataFrame({"metric": list(scores), "value": list(scores.values())})
-    output.write(table, plot, lambda: pytsm.plot.performance(estimator, X, y))
-
-
-def _coded(retriever: Any, X: Any, y: Any) -> tuple[Any, Any]:
-    return retriever.encode(X), pytsm.data.match_labels(X, y)
-
-
-def _refilled(imputer: Any, X: Any, share: float, seed: int) -> tuple[Any, Any, Any]:
-    """The columns that ``imputer`` fills: as they are, with a share hidden, and filled again."""
-    if isinstance(X, pytsm.Panel):
-        hidden = pytsm.missingness.hide(X, share, random_state=seed)
-        return X, hidden, imputer.transform(hidden)
-    known = getattr(imputer, "feature_names_in_", X.columns)[imputer.columns_.places]
-    used = [X.columns[place] for place in pytsm.data.names.positions(known, list(X)) if place >= 0]
-    hidden = pytsm.missingness.hide(X[used], share, random_state=seed)
-    return X[used], hidden, imputer.transform(X.assign(**hidden))[used]
+    output.check(model, *data, *cutting.files, *reading.files)
+    kinds = *models.PREDICTORS, "retriever"
+    estimator = models.loaded(model, device, quiet, *kinds, settings=settings)
+    rows = RowSource.of(reading, cutting, Labelling(), estimator).unlabelled(data)
+    output.write(rows.table(pd.DataFrame(estimator.embed(rows.X)).add_prefix("e")))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Self
 from typer import BadParameter, Option
 
 import pytsm
-from pytsm.cli.arguments import listed, unlisted
+from pytsm.cli.arguments import listed
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -297,18 +297,6 @@ class Reading:
             message = f"{short:,} of {len(data):,} series are too short for --window {self.window}"
             warnings.warn(message, stacklevel=1)
         return rows
-
-    def labels(self, file: Path | None, source: Any) -> Any:
-        """The labels by id, from ``file`` or else from the data's own columns."""
-        if file is None and not self.label:
-            raise BadParameter("give --labels FILE, or --label COLUMN if the data holds them")
-        if self.keys["id"] is None:
-            raise BadParameter("labels are matched by id, so the data needs --id")
-        self.is_meds(source)
-        label, spelling = listed(self.label) or None, self.spelling if file else self.data_spelling
-        y = pytsm.data.read_labels(file or source, self.keys["id"], label, **spelling)
-        self.label = unlisted([y.name] if y.ndim == 1 else y.columns)  # so they are never inputs
-        return y
 
     def gappy(self, source: "Source", imputer: "pytsm.GAINImputer") -> Any:
         """What ``imputer`` fills: a Panel or a plain table. Tells a new one about the columns."""

@@ -1,13 +1,12 @@
 """Where a panel's gaps are, and whether they say something of the label."""
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
 from pytsm.data import Panel, as_panel, match_labels
+from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.plot import style
 
 __all__ = ["missingness"]
@@ -16,11 +15,20 @@ TIME_BINS = 48
 MAX_STEPS = 2_000_000  # a larger panel is drawn from a sample of its rows
 
 
-def missingness(panel: Any, y: Any = None, max_variables: int = 40) -> Figure:
-    """When each variable is measured, and at what share of a row's steps it is missing.
+def missingness(panel: SeriesData, y: PerRow | None = None, max_variables: int = 40) -> Figure:
+    """Draws when each variable is measured, and at what share of a row's steps it is missing.
 
-    With labels ``y``, the missing rates stand class by class: where they differ, the gaps are
-    informative. Of more than ``max_variables`` variables, the most often observed are shown.
+    Args:
+        panel: A Panel, or an [N, T, D] array with NaN where a value is missing.
+        y: Labels. The missing rates are then drawn class by class: where they differ, the gaps
+            are informative.
+        max_variables: How many of the most often measured variables to show.
+
+    Returns:
+        The figure.
+
+    Example:
+        >>> pytsm.plot.missingness(panel, died).savefig("gaps.png")
     """
     panel = as_panel(panel)
     labels = None if y is None else match_labels(panel, y)

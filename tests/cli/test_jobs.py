@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 import pytsm
 from tests.cli_runs import QUICK, refused, run, write_cohort
 
-GRUD = f"{QUICK} --set n_members=1 --set summary_size=8"
+GRUD = f"-m grud {QUICK} --set n_members=1 --set summary_size=8"
 
 
 @pytest.fixture(autouse=True)
@@ -22,7 +22,7 @@ def cohort(tmp_path, monkeypatch):
 
 
 def scores(done):
-    return dict(done.table.to_numpy())
+    return dict(done.table[["metric", "value"]].to_numpy())
 
 
 def is_picture(name):
@@ -172,8 +172,8 @@ def test_retriever(cohort):
 
 def test_demo():
     done = run("demo --stays 200")
-    assert all(float(auroc) > 0.65 for auroc in re.findall(r"AUROC (0\.\d+)", done.out))
-    assert done.out.count("AUROC") == 2 and "Training" in done.err
+    assert float(re.search(r"auroc +(0\.\d+)", done.out)[1]) > 0.65
+    assert "importance" in done.out and "distance" in done.out and "Training" in done.err
 
 
 def test_bench(monkeypatch):
