@@ -11,14 +11,15 @@ class Transposed {
         gates_(gates),
         size_(size),
         columns_(columns),
-        storage_(Panels::floats(gates * round_up(size), columns)),
-        panels_{storage_.data(), gates * round_up(size)} {}
+        depth_((gates - 1) * round_up(size) + size),
+        storage_(Panels::floats(depth_, columns)),
+        panels_{storage_.data(), depth_} {}
 
   void pack(Team& team) const {
     for (int64_t gate = 0, padded = round_up(size_); gate < gates_; ++gate) {
       if (!team.take_turn()) continue;
       pytsm::pack(weights_ + gate * size_ * columns_, size_, columns_, panels_, gate * padded);
-      for (int64_t column = 0; column < columns_; column += kPanel) {
+      for (int64_t column = 0; gate + 1 < gates_ && column < columns_; column += kPanel) {
         std::fill_n(panels_.at(gate * padded + size_, column), (padded - size_) * kPanel, 0.f);
       }
     }
@@ -30,6 +31,7 @@ class Transposed {
  private:
   const float* const weights_;
   const int64_t gates_, size_, columns_;
+  const int64_t depth_;  // the last gate needs no padding
   const Scratch storage_;
   const Panels panels_;
 };
@@ -40,11 +42,11 @@ struct Weights {
         reset_update(in.parameters.weight_hh, 2, in.size, in.size),
         candidate(in.parameters.weight_hh + 2 * in.size * in.size, 1, in.size, in.size) {}
 
-  void pack(Format format, Team team) const {
+  void pack(Precision precision, Team team) const {
     const auto all = {&input, &reset_update, &candidate};
     for (const Transposed* map : all) map->pack(team);
     team.wait();
-    if (format == Format::kFloats) return;
+    if (precision == Precision::kFloats) return;
     for (const Transposed* map : all) team.pair(map->panels(), map->columns());
   }
 
@@ -198,7 +200,7 @@ class BackwardPass : Cell {
 
   // Adds the chunk's part of each map's gradient. Leaves `grad_gates_` undefined.
   void add_to_sums(int64_t rows, const float* saved) {
-    const bool paired = plan_.format() == Format::kPairs;
+    const bool paired = plan_.precision() == Precision::kPairs;
     if (paired)
       pair_rows(grad_gates_[0], grad_gates_.stride, {grad_gates_[0], grad_gates_.stride}, rows,
                 4 * padded_);
@@ -211,7 +213,7 @@ class BackwardPass : Cell {
         const Right gates{grad_gates_[0] + first_gate * padded_ + first, grad_gates_.stride};
         const Result sums{sums_[name][0] + first, sums_[name].stride};
         matmul(left, gates, sums, depth, paired ? (rows + 1) / 2 : rows, count, Into::kAdd,
-               plan_.format());
+               plan_.precision());
         matmul_sparse({mask_by_variable_[0], mask_by_variable_.stride}, gates, sums.from(depth, 0),
                       sparse, rows, count);
       });

@@ -149,10 +149,10 @@ class Passes {
   void run() {
     if (shared_) {
       plan_.on_all_threads(
-          [&](int thread, int threads) { weights_[0].pack(plan_.format(), {thread, threads}); });
+          [&](int thread, int threads) { weights_[0].pack(plan_.precision(), {thread, threads}); });
     }
     plan_.for_each_share([&](int share) {
-      if (!shared_) weights_[share].pack(plan_.format(), Team());
+      if (!shared_) weights_[share].pack(plan_.precision(), Team());
       passes_[share].run(share);
     });
   }
@@ -180,26 +180,27 @@ class alignas(1024) Cell {
         per_variable_(3, variables_),
         keep_(slab_rows_, 3 * round_up(variables_) + padded_),
         features_(chunk_rows_, inputs.features() + kLanes),
-        pairs_(plan.format() == Format::kPairs ? chunk_rows_ : 0,
+        pairs_(plan.precision() == Precision::kPairs ? chunk_rows_ : 0,
                std::max(inputs.features() + kLanes, 3 * padded_)) {
     load_row(per_variable_[0], inputs.mean, variables_);
     load_row(per_variable_[1], inputs.parameters.decay_x_weight, variables_);
     load_row(per_variable_[2], inputs.parameters.decay_x_bias, variables_);
   }
 
-  // result = or += left * weights, in the plan's format. The last `sparse` inputs are mostly zero.
+  // result = or += left * weights, in the plan's precision. The last `sparse` inputs are mostly
+  // zero.
   void multiply(Left left, Panels weights, Result result, int64_t rows, int64_t columns, Into into,
                 int64_t sparse = 0) const {
     int64_t depth = weights.depth - sparse;
-    const Format format = plan_.format();
-    if (format == Format::kPairs) {
+    const Precision precision = plan_.precision();
+    if (precision == Precision::kPairs) {
       pair_columns(left.data, left.row_stride, {pairs_[0], pairs_.stride}, rows, depth);
       left = {pairs_[0], pairs_.stride};
       depth = (depth + 1) / 2;
     }
     plan_.for_columns(columns, [&](int64_t first, int64_t count) {
       const Right right = Right(weights).from(0, first);
-      matmul(left, right, result.from(0, first), rows, depth, count, into, format);
+      matmul(left, right, result.from(0, first), rows, depth, count, into, precision);
       if (!sparse) return;
       matmul_sparse({left.data + depth, left.row_stride}, right.from(depth, 0),
                     result.from(0, first), rows, sparse, count);
@@ -211,7 +212,7 @@ class alignas(1024) Cell {
 
   // How many of the features are worth multiplying as sparse: the mask's, or none.
   int64_t sparse_features(int64_t rows) const {
-    const bool applies = in_.parameters.weight_mh && plan_.format() == Format::kFloats;
+    const bool applies = in_.parameters.weight_mh && plan_.precision() == Precision::kFloats;
     return applies && is_sparse(mask(), rows, variables_, 3 * padded_) ? variables_ : 0;
   }
 

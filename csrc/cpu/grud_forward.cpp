@@ -19,7 +19,7 @@ class Weights {
     }
   }
 
-  void pack(Format format, Team team) const {
+  void pack(Precision precision, Team team) const {
     if (!packed_) return;
     for (int name = 0; name < kMaps; ++name) {
       maps_[name].for_each_block(size_, [&](auto weights, auto depth, auto input, auto unit) {
@@ -27,7 +27,7 @@ class Weights {
       });
     }
     team.wait();
-    if (format == Format::kFloats) return;
+    if (precision == Precision::kFloats) return;
     for (int name = 0; name < kMaps; ++name) team.pair(panels_[name], columns(name));
   }
 

@@ -110,10 +110,10 @@ class Plan {
   }
 
   // Below this width, rounding the factors to bfloat16 costs most of what it saves.
-  Format format() const {
+  Precision precision() const {
     constexpr int64_t kLeastSize = 32;
-    return inputs_.bfloat16 && inputs_.size >= kLeastSize && has_fast_pairs() ? Format::kPairs
-                                                                              : Format::kFloats;
+    return inputs_.bfloat16 && inputs_.size >= kLeastSize && has_fast_pairs() ? Precision::kPairs
+                                                                              : Precision::kFloats;
   }
   int shares() const { return shares_.size(); }
   int64_t real_steps() const { return offsets_.back(); }

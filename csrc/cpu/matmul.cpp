@@ -10,15 +10,15 @@ namespace {
 
 using namespace simd;
 
-template <Format kFormat>
+template <Precision kPrecision>
 Floats multiply_add(Floats a, Floats b, Floats sum) {
 #ifdef __AVX512BF16__
-  if (kFormat == Format::kPairs) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  if (kPrecision == Precision::kPairs) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
 #endif
   return sum + a * b;
 }
 
-template <Format kFormat, Into kInto, int kRows, int kVectors>
+template <Precision kPrecision, Into kInto, int kRows, int kVectors>
 [[gnu::always_inline]] inline void tile(Left left, Right right, Result result, int64_t depth) {
   Floats sums[kRows][kVectors] = {};
 #pragma GCC unroll 8
@@ -43,7 +43,7 @@ template <Format kFormat, Into kInto, int kRows, int kVectors>
       const Floats factor = splat(a[r * a_row]);
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v)
-        sums[r][v] = multiply_add<kFormat>(factor, column[v], sums[r][v]);
+        sums[r][v] = multiply_add<kPrecision>(factor, column[v], sums[r][v]);
     }
   }
   float* c = result.data;
@@ -58,23 +58,23 @@ template <Format kFormat, Into kInto, int kRows, int kVectors>
 }
 
 // `count` tiles, one below another.
-template <Format kFormat, int kRows, int kVectors>
+template <Precision kPrecision, int kRows, int kVectors>
 void tiles(Left& left, const Right& right, Result& result, int64_t depth, int64_t count,
            Into into) {
   for (; count > 0; --count) {
     if (into == Into::kAdd) {
-      tile<kFormat, Into::kAdd, kRows, kVectors>(left, right, result, depth);
+      tile<kPrecision, Into::kAdd, kRows, kVectors>(left, right, result, depth);
     } else {
-      tile<kFormat, Into::kReplace, kRows, kVectors>(left, right, result, depth);
+      tile<kPrecision, Into::kReplace, kRows, kVectors>(left, right, result, depth);
     }
     left.data += kRows * left.row_stride;
     result.data += kRows * result.row_stride;
   }
 }
 
-template <Format kFormat, int... kIndex>
+template <Precision kPrecision, int... kIndex>
 constexpr auto all_tiles(std::integer_sequence<int, kIndex...>) {
-  return std::array{tiles<kFormat, kIndex / kPanelVectors + 1, kIndex % kPanelVectors + 1>...};
+  return std::array{tiles<kPrecision, kIndex / kPanelVectors + 1, kIndex % kPanelVectors + 1>...};
 }
 
 // Alternating lanes of `a` and `b`, from lane kFirst of each on.
@@ -102,11 +102,11 @@ constexpr std::make_integer_sequence<int, kLanes> kEachLane;
   }
 }
 
-template <Format kFormat>
+template <Precision kPrecision>
 void multiply(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
               Into into) {
   static constexpr auto kTiles =
-      all_tiles<kFormat>(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
+      all_tiles<kPrecision>(std::make_integer_sequence<int, kTileRows * kPanelVectors>());
   if (rows <= 0) return;
   int64_t vectors = round_up(columns) / kLanes;
   // One row has too few accumulators in a panel to hide the latency of a multiply-add.
@@ -114,7 +114,7 @@ void multiply(Left left, Right right, Result result, int64_t rows, int64_t depth
   for (; rows == 1 && vectors >= kWide; vectors -= kWide) {
     Left row = left;
     Result to = result;
-    tiles<kFormat, 1, kWide>(row, right, to, depth, 1, into);
+    tiles<kPrecision, 1, kWide>(row, right, to, depth, 1, into);
     right.data += kWide / kPanelVectors * right.panel_stride;
     result.data += kWide * kLanes;
   }
@@ -213,12 +213,12 @@ Unsigned rounded(Floats value) { return (Unsigned(value) + 0x8000) & 0xffff0000;
 }  // namespace
 
 void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
-            Into into, [[maybe_unused]] Format format) {
+            Into into, [[maybe_unused]] Precision precision) {
 #ifdef __AVX512BF16__
-  if (format == Format::kPairs)
-    return multiply<Format::kPairs>(left, right, result, rows, depth, columns, into);
+  if (precision == Precision::kPairs)
+    return multiply<Precision::kPairs>(left, right, result, rows, depth, columns, into);
 #endif
-  multiply<Format::kFloats>(left, right, result, rows, depth, columns, into);
+  multiply<Precision::kFloats>(left, right, result, rows, depth, columns, into);
 }
 
 void matmul_sparse(Left left, Right right, Result result, int64_t rows, int64_t depth,

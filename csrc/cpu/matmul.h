@@ -63,12 +63,12 @@ enum class Into { kReplace, kAdd };
 
 // With kPairs each float of both factors holds two bfloat16 values that are neighbours in depth,
 // and depth counts pairs. Sums stay float32. It needs has_fast_pairs().
-enum class Format { kFloats, kPairs };
+enum class Precision { kFloats, kPairs };
 
 // result [rows, columns] = or += left [rows, depth] * right [depth, columns]. Columns are rounded
 // up to whole vectors: the rows of `right` and `result` must be that long.
 void matmul(Left left, Right right, Result result, int64_t rows, int64_t depth, int64_t columns,
-            Into into = Into::kReplace, Format format = Format::kFloats);
+            Into into = Into::kReplace, Precision precision = Precision::kFloats);
 
 // result += left * right in float32, for a row-major `left` whose zeros are skipped.
 void matmul_sparse(Left left, Right right, Result result, int64_t rows, int64_t depth,

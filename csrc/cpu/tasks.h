@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <atomic>
 #include <cstdint>
 #include <vector>
 
@@ -25,13 +24,11 @@ void run_tasks(const Tasks& tasks, int threads, const Arguments&... arguments) {
     if (thread > 0) gaps.add();
     workers.emplace_back(arguments...);
   }
-  std::atomic<int64_t> next = 0;
+  TaskQueue queue(count);
   parallel(busy > 1 ? threads : 1, [&](int thread, int) {
     if (thread >= busy) return;
     [[maybe_unused]] const FlushDenormals flush;
-    for (int64_t task; (task = next.fetch_add(1, std::memory_order_relaxed)) < count;) {
-      workers[thread].run(tasks[task]);
-    }
+    queue.drain([&](int64_t task) { workers[thread].run(tasks[task]); });
   });
 }
 

@@ -46,15 +46,29 @@ inline void barrier(int team_size) {
   if (team_size > 1) GOMP_barrier();
 }
 
+// The numbers below `count`, which the threads of a team take `chunk` at a time.
+class TaskQueue {
+ public:
+  explicit TaskQueue(int64_t count, int64_t chunk = 1) : count_(count), chunk_(chunk) {}
+
+  // Calls task(i) for each number that this thread takes, until none is left.
+  template <class Task>
+  void drain(Task&& task) {
+    for (int64_t first; (first = next_.fetch_add(chunk_, std::memory_order_relaxed)) < count_;) {
+      for (int64_t i = first; i < std::min(first + chunk_, count_); ++i) task(i);
+    }
+  }
+
+ private:
+  const int64_t count_, chunk_;
+  std::atomic<int64_t> next_ = 0;
+};
+
 // Calls task(i) for each i below `count`. A thread that is free takes the next `chunk` of them.
 template <class Task>
 void parallel_for(int64_t count, int threads, Task task, int64_t chunk = 1) {
-  std::atomic<int64_t> next = 0;
-  parallel(count > chunk ? threads : 1, [&](int, int) {
-    for (int64_t first; (first = next.fetch_add(chunk, std::memory_order_relaxed)) < count;) {
-      for (int64_t i = first; i < std::min(first + chunk, count); ++i) task(i);
-    }
-  });
+  TaskQueue queue(count, chunk);
+  parallel(count > chunk ? threads : 1, [&](int, int) { queue.drain(task); });
 }
 
 }  // namespace pytsm

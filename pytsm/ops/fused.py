@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import compress
 from operator import or_
 from typing import Any, ClassVar
@@ -121,8 +121,11 @@ class FusedOp:
             return outputs
 
         # The same op without the dispatcher, which costs more than a small call's arithmetic.
-        methods = {"forward": staticmethod(eager), "backward": staticmethod(self._differentiate)}
-        self._eager: Any = type(self.name.title(), (torch.autograd.Function,), methods)
+        backward_of_eager = partial(self._differentiate, saved_are_plain=True)
+        methods = {"forward": staticmethod(eager), "backward": staticmethod(backward_of_eager)}
+        function = type(self.name.title(), (torch.autograd.Function,), methods)
+        # Function.apply adds only support for torch.func, under which the reference runs.
+        self._apply_eagerly = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
 
     def __call__(self, *arguments: Any, backend: str) -> tuple[Tensor, ...]:
         compiling, meta = torch.compiler.is_compiling(), arguments[0].is_meta
@@ -133,7 +136,7 @@ class FusedOp:
         if not meta and (
             backend == "reference"
             or (torch.onnx.is_in_onnx_export() if compiling else transformed())
-            or any(name not in self.differentiable for name in tracked)
+            or not self._differentiable.issuperset(tracked)
         ):
             with without_autocast(arguments[0].device):
                 return self.reference(*arguments)
@@ -145,7 +148,7 @@ class FusedOp:
         if compiling or not _can_skip_dispatcher(arguments[: len(self._tensors)]):
             outputs = _wrapped(getattr(torch.ops.pytsm, self.name)(*map(_strided, given)))
         else:
-            outputs = self._eager.apply(*given) if tracked else self._forward(given)
+            outputs = self._apply_eagerly(*given) if tracked else self._forward(given)
         return outputs[: len(self.results)]
 
     def _buffers(self, given: Sequence[Any]) -> Buffers:
@@ -195,12 +198,14 @@ class FusedOp:
         ctx.mark_non_differentiable(*compress(outputs, self._is_constant))
         ctx.set_materialize_grads(not self.absent_gradients)
 
-    def _differentiate(self, ctx: Any, *upstream: Any) -> tuple[Tensor | None, ...]:
+    def _differentiate(
+        self, ctx: Any, *upstream: Any, saved_are_plain: bool = False
+    ) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, len(self._tensors)
         given, kept = (*saved[:count], *ctx.flags), saved[count:]
         upstream = tuple(compress(upstream, self._is_varying))
         wanted = list(compress(self._names, ctx.needs_input_grad))
-        direct = _can_skip_dispatcher((*saved, *upstream))
+        direct = _can_skip_dispatcher(upstream if saved_are_plain else (*saved, *upstream))
         if not direct:
             upstream = tuple(map(_strided, upstream))
         gradients: Sequence[Tensor]

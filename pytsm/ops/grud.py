@@ -140,7 +140,7 @@ class _GRUD(FusedOp):
         if buffers["grad_output"] is not None and not buffers["grad_output"].numel():
             buffers["grad_output"] = None
         gradients = {}
-        for name in (*_PARAMETERS, *(name for name in wanted if name not in _PARAMETERS)):
+        for name in {*_PARAMETERS, *wanted}:  # the kernel writes every parameter's gradient
             if buffers[name] is not None:
                 gradients[name] = buffers["grad_" + name] = torch.empty_like(buffers[name])
         if backend == "cuda":
