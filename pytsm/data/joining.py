@@ -44,13 +44,15 @@ def joined(left: Sequences, right: Sequences, how: str) -> dict[str, Any]:
     new_step = np.empty(len(order), np.int64)
     new_step[order] = np.cumsum(fresh) - 1
 
-    static = _static(left, right, places, len(ids))
+    static, new_names = _static(left, right, places, len(ids)), _added_names(left, right)
+    occurrences = new_names if isinstance(right, Visits) else getattr(right, "occurrences", ())
     return {
         "times": times[order[fresh]],
         "cells": _cells(left, right, new_step, int(fresh.sum())),
         "ids": ids,
         "lengths": np.bincount(series[order[fresh]], minlength=len(ids)),
-        "variables": (*left.column_names, *_added_names(left, right)),
+        "variables": (*left.column_names, *new_names),
+        "occurrences": frozenset([*getattr(left, "occurrences", ()), *occurrences]),
         "_static": static.to_numpy(np.float32),
         "static_names": tuple(static.columns),
         "timezone": left.timezone,

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
 from pytsm.data import arrays, names
+from pytsm.data.occurrences import OCCURRED
 from pytsm.data.panel import Panel
 from pytsm.data.reading import text
 from pytsm.data.reading.cursor import Cursor
@@ -22,7 +23,6 @@ from pytsm.data.reading.repeats import Repeats
 from pytsm.data.reading.rows import RowReader
 from pytsm.data.reading.sources import Source, first_table
 from pytsm.data.reading.static import MAX_CATEGORIES
-from pytsm.data.reading.variables import OCCURRED
 from pytsm.files import replacing
 
 LABEL_COLUMNS = "boolean_value", "integer_value", "float_value", "categorical_value"

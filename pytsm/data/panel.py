@@ -50,6 +50,7 @@ class Panel(Sequences):
     """
 
     variables: tuple[str, ...]
+    occurrences: frozenset[str] = frozenset()  # the variables that only say that a code occurred
 
     @classmethod
     def from_array(

@@ -10,6 +10,7 @@ import numpy as np
 
 from pytsm.data import Panel, as_panel, names
 from pytsm.data.aliases import SeriesData
+from pytsm.data.occurrences import named_like
 from pytsm.data.sequences import Sequences
 from pytsm.features.profile import Profile
 from pytsm.features.static import match_static, with_absent_codes
@@ -138,6 +139,10 @@ class Scaling:
             data = X  # the model matches its own columns or codes
         else:
             if isinstance(X, Panel):
+                if X.occurrences:
+                    always_one = (self.values.center == 0) & (self.values.spread == 1)
+                    fitted_names = np.array(self.variables, object)
+                    X = named_like(X, set(fitted_names[~always_one]), set(fitted_names[always_one]))
                 _check_variables(X.variables, self.variables)
             data = as_panel(X, self.variables)
         if data.has_datetimes != self.has_datetimes and data.lengths.any():

@@ -9,6 +9,7 @@ from numpy.testing import assert_array_equal
 
 import pytsm
 from pytsm.data import match_labels, read_labels, read_panel, read_visits, stream_panels
+from pytsm.features.scaling import Scaling
 
 NAN = np.nan
 EVENTS = """id,time,variable,value
@@ -173,3 +174,14 @@ def test_the_mimic_demo_keeps_every_code(public_data):
     assert {name.removesuffix(":occurred") for name in panel.variables} == set(events["code"])
     events = events.assign(value=events["value"].isna()).drop(columns="table").drop_duplicates()
     assert len(panel.measurements().values) == len(events)
+
+
+def test_a_model_tells_occurrences_from_values_in_new_data(file):
+    def read(rows):
+        return read_panel(file(f"id,time,variable,value\n{rows}"), occurrences=True)
+
+    scaling = Scaling.fit(read("1,0,K,4\n1,1,K,\n1,1,Na,140\n1,1,flu,\n"))
+    with pytest.warns(UserWarning, match="flu:value"):
+        matched = scaling.match(read("2,0,K,\n2,0,Na,\n2,0,flu,\n2,0,flu,39\n"))
+    assert matched.variables == ("K", "K:occurred", "Na", "flu")
+    assert_array_equal(matched.values, [[NAN, 1, NAN, 1]])

@@ -35,6 +35,7 @@ DURATION = (
     rf"(?:(?P<sign>[-+])?(?P<hour>\d{{1,6}}):(?P<minute>[0-5]\d)(?::{_SECONDS})?)?$"
 )
 COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?"
+FAR_YEAR = r"(\w+\W+\w+\W+)?(0\d|1[0-5]|2[3-9]|[3-9]\d)\d\d(\W.*)?"
 NOT_A_TIME = (
     "is not a time like the others; correct it, or describe the column with time_format=, "
     "such as '%d/%m/%y %H:%M' or 'number'"
@@ -155,7 +156,10 @@ class TimeParser:
         else:
             values = _strptime(text.without(spelled, ~known).to_pandas(), str(self._kind))
             in_utc = np.full(len(cells), "%z" in str(self._kind).lower())
-        text.refuse_any(known & np.isnat(values), spelled, NOT_A_TIME)
+        if (unread := known & np.isnat(values)).any():  # pandas 2 cannot hold a far year
+            far = unread & text.matches(cells, FAR_YEAR)
+            text.refuse_any(far, spelled, OUT_OF_RANGE)
+            text.refuse(unread, spelled, NOT_A_TIME)
         return self._dates(values, in_utc, "UTC", spelled)
 
     def _from_day_and_clock(

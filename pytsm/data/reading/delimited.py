@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.csv
 
 from pytsm.data import names
-from pytsm.data.reading.header import Record, find_head, is_filled
+from pytsm.data.reading.header import TextRow, find_head, is_filled
 from pytsm.data.reading.options import Spelling
 from pytsm.data.reading.table import Columns, Table
 
@@ -102,7 +102,7 @@ class DelimitedFile(Table):
     def _skip_if_blank(self, row: pyarrow.csv.InvalidRow) -> str:
         return "error" if row.text.strip(f'{self.separator} \t"\x1a') else "skip"
 
-    def _body(self, strict: bool = False) -> Iterator[Record]:
+    def _body(self, strict: bool = False) -> Iterator[TextRow]:
         """The rows that Arrow gives, read slowly but with line numbers."""
         line = self._skip
         with self._open() as file:
@@ -111,7 +111,7 @@ class DelimitedFile(Table):
                 for cells in reader:
                     line = self._skip + reader.line_num
                     if len(cells) == self._width or is_filled(cells):
-                        yield Record(line, cells)
+                        yield TextRow(line, cells)
             except csv.Error as error:
                 raise ValueError(
                     f"{self.name}, line {line + 1}: a quote is not closed properly ({error})"

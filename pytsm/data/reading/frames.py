@@ -207,6 +207,8 @@ def _to_pandas(cells: pa.Array) -> pd.Series:
     cells = cell_text.plain(cells)
     if cells.type == pa.binary(16):
         cells = cell_text.as_text(cells)
+    elif pa.types.is_decimal(cells.type) and cells.type.scale > 0:
+        cells = cells.cast(pa.string()).cast(pa.float64())
     elif pa.types.is_integer(cells.type) and cells.type != pa.uint64():
         cells = cells.cast(pa.int64())
     nullable = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}

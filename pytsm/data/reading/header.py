@@ -13,10 +13,11 @@ from pytsm.data.reading.text import BLANK
 
 SEPARATORS = ";\t|,"  # a tie goes to the earlier, since commas also stand in numbers
 NUMERAL = re.compile(r"\s*[<>]?[-+]?[.,]?\d[-+\d.,:/ TZe]*", re.IGNORECASE)  # a number or a date
+DAY = re.compile(r"\d+[-/.]\d+[-/.]\d")
 MOST_UNIT_ROWS = 3
 
 
-class Record(NamedTuple):
+class TextRow(NamedTuple):
     line: int  # its last, counting from 1
     cells: list[str]
 
@@ -31,7 +32,7 @@ def find_head(source: str, lines: list[str], expected: Sequence[str], spelling: 
     """The header is the first row that holds the ``expected`` names."""
     samples = {mark: list(_records(lines, mark)) for mark in spelling.separator or SEPARATORS}
     separator = max(samples, key=lambda mark: _rows_alike(samples[mark]))
-    header: Record | None = None
+    header: TextRow | None = None
     if not samples[separator]:
         raise ValueError(f"{source} has no header and no rows")
     if spelling.header is True:
@@ -39,7 +40,7 @@ def find_head(source: str, lines: list[str], expected: Sequence[str], spelling: 
     elif spelling.header is not None:
         width = len(samples[separator][0].cells)
         given = spelling.header or [f"x{place}" for place in range(width)]
-        header = Record(0, list(names.distinct(given, "header")))
+        header = TextRow(0, list(names.distinct(given, "header")))
     elif named := _named_header(samples, expected):
         separator, header = named
     else:
@@ -55,7 +56,9 @@ def find_head(source: str, lines: list[str], expected: Sequence[str], spelling: 
             f"{source} has no header: a row that names each column. Give the names with "
             "header=[...], or pass header=True if its first row does hold them"
         )
-    units = _unit_rows(body) if expected and not spelling.header else []
+    # A row of words cannot be data where every row needs an id or a date.
+    has_keys = expected or (body and any(map(DAY.match, body[-1].cells)))
+    units = _unit_rows(body) if has_keys and not spelling.header else []
     # A separator may end the header's line or the others' alone.
     columns, width = header.cells, _usual_width(body) or len(header.cells)
     if not any(is_filled(row.cells[min(width, len(columns)) :]) for row in [header, *body]):
@@ -67,17 +70,17 @@ def is_filled(cells: list[str]) -> bool:
     return any(map(str.strip, cells))
 
 
-def _records(lines: list[str], separator: str) -> Iterator[Record]:
+def _records(lines: list[str], separator: str) -> Iterator[TextRow]:
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     with suppress(csv.Error):  # under the wrong separator a wide line is one overlong cell
-        yield from (Record(reader.line_num, cells) for cells in reader if is_filled(cells))
+        yield from (TextRow(reader.line_num, cells) for cells in reader if is_filled(cells))
 
 
-def _usual_width(records: list[Record]) -> int:
+def _usual_width(records: list[TextRow]) -> int:
     return Counter(len(row.cells) for row in records).most_common(1)[0][0] if records else 0
 
 
-def _rows_alike(records: list[Record]) -> int:
+def _rows_alike(records: list[TextRow]) -> int:
     """How many rows a separator splits into the same number of cells."""
     widths = Counter(len(record.cells) for record in records)
     count = max((count for width, count in widths.items() if width > 1), default=0)
@@ -85,8 +88,8 @@ def _rows_alike(records: list[Record]) -> int:
 
 
 def _named_header(
-    samples: dict[str, list[Record]], expected: Sequence[str]
-) -> tuple[str, Record] | None:
+    samples: dict[str, list[TextRow]], expected: Sequence[str]
+) -> tuple[str, TextRow] | None:
     wanted = set(map(names.fold, expected))
     for separator, records in samples.items() if wanted else ():
         for place, record in enumerate(records):
@@ -101,12 +104,14 @@ def _named_header(
     return None
 
 
-def _likely_header(records: list[Record]) -> Record | None:
+def _likely_header(records: list[TextRow]) -> TextRow | None:
     """The first row that names all that the later rows fill, unless it looks like data."""
     later = records[len(records) // 2 :]
     used = {at for _, cells in later for at, cell in enumerate(cells) if cell.strip()}
     used = used - {0} or used  # row numbers may lack a name
     for record in records:
+        if record.cells[0] == "TOA5":  # a data logger's title, which may be as wide as its table
+            continue
         if all(at < len(record.cells) and record.cells[at].strip() for at in used):
             numerals = [cell.strip() for cell in record.cells if NUMERAL.fullmatch(cell)]
             # pandas names columns 0, 1, 2, and people name them by year.
@@ -117,7 +122,7 @@ def _likely_header(records: list[Record]) -> Record | None:
     return None
 
 
-def _parted_by_spaces(header: Record | None, body: list[Record]) -> bool:
+def _parted_by_spaces(header: TextRow | None, body: list[TextRow]) -> bool:
     if _usual_width(body) != 1 or (header is not None and header.line == 0):
         return False
     rows = [row.cells[0].split() for row in [*filter(None, [header]), *body]]
@@ -126,13 +131,13 @@ def _parted_by_spaces(header: Record | None, body: list[Record]) -> bool:
     )
 
 
-def _unit_rows(body: list[Record]) -> list[Record]:
+def _unit_rows(body: list[TextRow]) -> list[TextRow]:
     """The first rows, if they hold words where all others hold numbers, and nothing elsewhere."""
 
-    def words(row: Record) -> set[int]:
+    def words(row: TextRow) -> set[int]:
         return {at for at, cell in enumerate(row.cells) if cell.strip().lower() not in BLANK}
 
-    def numerals(row: Record) -> set[int]:
+    def numerals(row: TextRow) -> set[int]:
         return {at for at, cell in enumerate(row.cells) if NUMERAL.fullmatch(cell)}
 
     count = next((place for place, row in enumerate(body) if numerals(row)), 0)

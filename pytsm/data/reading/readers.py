@@ -122,5 +122,9 @@ def assemble(result: type[Result], reader: RowReader, repeats: Repeats | None) -
     )
     merging.note_merged(assembly)
     merging.check()
-    fields = reader.series_fields() | {"codes" if result is Visits else "variables": columns}
+    fields = reader.series_fields()
+    if result is Visits:
+        fields["codes"] = columns
+    else:
+        fields |= {"variables": columns, "occurrences": reader.occurrence_names()}
     return result.of_series(times, cells, ids, lengths, timezone=reader.zone, **fields)

@@ -69,7 +69,7 @@ class RepeatCheck:
             clashes = pd.concat(self._clashes).drop_duplicates(CELL, keep="last")
             self._check_clashes(clashes, self._measurements / share_read)
         if reader.times_of_day and reader.time_type is not None and share_read == 1:
-            column = self._differing_column(None)
+            column = None if self._repeats else self._differing_column(None)
             if column is not None:
                 self._refuse_unused(column, "times of day", TO_KEEP)
             if self._went_back and self._jumped:

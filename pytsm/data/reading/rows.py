@@ -257,6 +257,12 @@ class RowReader:
             raise ValueError(f"{self.tables[0].name} has no measurements")
         return variables, places
 
+    def occurrence_names(self) -> frozenset[str]:
+        if not self._occurrences:
+            return frozenset()
+        variables, places = self.variables()
+        return frozenset(variables[place] for place in places[1::2] if place >= 0)
+
     def static_features(self) -> tuple[np.ndarray, tuple[str, ...]]:
         """[series, features] in full precision, and the features' names."""
         count = len(self._cohort)

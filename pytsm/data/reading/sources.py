@@ -155,7 +155,9 @@ def _open_workbook(path: Path, expected: Sequence[str], spelling: Spelling) -> T
     try:
         book = CalamineWorkbook.from_path(str(path))
         sheets = {
-            name: book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+            name: book.get_sheet_by_name(name, load_merged_cells=False).to_python(
+                skip_empty_area=False
+            )
             for name in book.sheet_names
             if spelling.sheet is None or names.fold(name) == names.fold(spelling.sheet)
         }

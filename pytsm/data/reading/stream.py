@@ -80,7 +80,7 @@ class PanelStream:
         self._last_rows, self.total_rows = reader.survey(self._batch_rows)
         self.ids = reader.ids()
         self.variables, self._places = reader.variables()
-        self._fields = reader.series_fields()
+        self._fields = reader.series_fields() | {"occurrences": reader.occurrence_names()}
         self.rows_read = 0
 
     def __iter__(self) -> Iterator[Panel]:

@@ -14,6 +14,8 @@ from pytsm.data import names
 from pytsm.data.reading import text
 
 Columns = list[pa.Array]
+# Without a buffer, a row group is read whole. Older versions of Arrow overrun theirs (GH-48311).
+PARQUET_BUFFER = 1 << 16 if int(pa.__version__.partition(".")[0]) >= 23 else 0
 
 
 class Table(ABC):
@@ -142,7 +144,7 @@ class ArrowTable(Table):
             # In nanoseconds, an INT96 date after 2262 would wrap around.
             with pq.ParquetFile(
                 self._source,
-                buffer_size=1 << 16,
+                buffer_size=PARQUET_BUFFER,
                 pre_buffer=False,
                 coerce_int96_timestamp_unit="us",
             ) as file:

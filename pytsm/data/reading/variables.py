@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 
 from pytsm.data import names
+from pytsm.data.occurrences import OCCURRED
 from pytsm.data.reading.ids import Numbering, grown
 
-OCCURRED = ":occurred"
 MANY_CODES = 20
 
 
