@@ -287,7 +287,8 @@ def test_a_workbook(tmp_path):
 
 
 def test_ids_and_codes_stay_as_they_were_typed(file):
-    text = "id,record,long,region,code,sex,x / 1,202401150000000001,{0},NA,038.9,M,NA / 2,,{0},EU,401.90,NA,1"
+    text = "id,record,long,region,code,sex,x / 1,202401150000000001,{0},NA,038.9,M,NA / "
+    text += "2,,{0},EU,401.90,NA,1"
     path = file(lines(text.format("9" * 25)))
     for table in read_table(path), read_labels(path):
         assert table.iloc[0].tolist()[-6:-2] == [202401150000000001, "9" * 25, "NA", "038.9"]
