@@ -41,6 +41,9 @@ def dropout_mask(shape: Sequence[int], rate: float, like: Tensor) -> Tensor:
     where: dict[str, Any] = {"device": like.device}
     if not torch.compiler.is_compiling() and _source.generator is not None:
         where["generator"] = _source.generator
+    if not like.is_cpu and rate < 1:  # on a GPU, few launches matter more than few random bits
+        kept = torch.empty(shape, dtype=like.dtype, device=like.device)
+        return kept.bernoulli_(1 - rate, generator=where.get("generator")).mul_(1 / (1 - rate))
     # Each random 64-bit word serves eight units, with a byte each.
     words = torch.randint(-(2**63), 2**63 - 1, (*rows, (width + 7) // 8), **where)
     levels = words.view(torch.uint8)[..., :width].to(like.dtype)

@@ -41,6 +41,11 @@ class GAIN(nn.Module):
         hide_rate: If above 0, about this share of the observed cells is hidden from the generator
             in ``losses``, and those are scored in place of the cells that it was shown.
         adversarial: Without it there is no discriminator.
+
+    Example:
+        >>> gain = GAIN(input_size=3)
+        >>> gain.losses(x).total.backward()
+        >>> complete = gain.eval()(x)
     """
 
     def __init__(

@@ -111,11 +111,20 @@ class Trunk(nn.Module):
 
 
 class TableGenerator(Generator):
-    """Predicts a row's cells from the others. Values should have a spread of about 1.
+    """A generator for GAIN that predicts the cells of a table's row from the others.
 
-    A value enters as itself and as its place among ``n_knots`` knots, so that the network tells
-    near values apart from the start. The knots begin evenly spaced over [-2, 2]; ``place_knots``
-    moves them to where the data lie.
+    Values should have a spread of about 1. Each enters as itself and as its place among some knots,
+    so that the network tells near values apart from the start. The knots begin evenly spaced over
+    [-2, 2], and ``place_knots`` moves them to where the data lie.
+
+    Args:
+        input_size: One for each numeric column, and one for each class of the other columns.
+        hidden_size: The width of the three hidden layers.
+        n_knots: The number of knots for each input.
+        dropout: The rate after the second and third layers.
+
+    Example:
+        >>> gain = GAIN(3, generator=TableGenerator(3), hide_rate=0.25)
     """
 
     knots: Tensor  # [K, S], not decreasing

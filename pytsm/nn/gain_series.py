@@ -37,10 +37,18 @@ def _local_mean(values: Tensor, mask: Tensor) -> Tensor:
 
 
 class SeriesGenerator(Generator):
-    """Corrects linear interpolation from all variables' past and future.
+    """A generator for GAIN that corrects linear interpolation from all variables' past and future.
 
     Values should have a spread of about 1, and a usual step should take about 1 unit of time.
-    Each direction of GRU-D is a quarter of ``hidden_size`` wide.
+
+    Args:
+        input_size: One for each numeric variable, and one for each class of the other variables.
+        hidden_size: The width of the dense layers. Each direction of GRU-D has a quarter of it.
+        static_size: The number of static features.
+        dropout: The rate within the dense layers.
+
+    Example:
+        >>> gain = GAIN(3, generator=SeriesGenerator(3), hide_rate=0.2)
     """
 
     timed = True

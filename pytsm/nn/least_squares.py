@@ -32,6 +32,16 @@ class LeastSquaresAttention(nn.Module):
 
     See :func:`pytsm.ops.least_squares_attention` for the regression. The weights are a softmax of
     ``step_logits`` over each row's real steps, so a row has at most ``max_steps``.
+
+    Args:
+        input_size: The number of variables, D.
+        width: The size of a state.
+        max_steps: The most steps that a row may have.
+        ridge: The penalty on the coefficients.
+
+    Example:
+        >>> attention = LeastSquaresAttention(input_size=5, width=32, max_steps=12)
+        >>> pooled = attention(torch.randn(8, 12, 32), torch.randn(8, 12, 5)).pooled
     """
 
     def __init__(self, input_size: int, width: int, max_steps: int, ridge: float = 0.1) -> None:

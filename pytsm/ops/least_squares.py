@@ -15,15 +15,27 @@ MIN_RIDGE = 1e-4  # below this, float32 rounding can outweigh the ridge
 def least_squares_attention(
     states: Tensor, x: Tensor, weight: Tensor, bias: Tensor, ridge: float = 0.01
 ) -> tuple[Tensor, Tensor]:
-    """Approximates each state by one basis vector per variable. At every step::
+    """Approximates each state by a weighted sum of one basis vector for each variable.
+
+    At every step::
 
         R[f]         = tanh(weight[f] * x[f] + bias[f]), or zero where x[f] is NaN
         coefficients = argmin_a mean((state - a @ R) ** 2) + ridge * sum(a ** 2)
         fitted       = coefficients @ R
 
-    ``states`` is [..., width], ``x`` is [..., variables], and ``weight`` and ``bias`` are
-    [variables, width]. Returns ``fitted`` and ``coefficients``, shaped like ``states`` and ``x``.
     The solve runs in float32 or wider, under autocast too. The CPU kernel never stores R.
+
+    Args:
+        states: [..., width].
+        x: [..., variables], with NaN where missing.
+        weight, bias: [variables, width].
+        ridge: The penalty on the coefficients, from 1e-4.
+
+    Returns:
+        ``fitted``, shaped like ``states``, and ``coefficients``, shaped like ``x``.
+
+    Example:
+        >>> fitted, coefficients = least_squares_attention(states, x, weight, bias)
     """
     _check(states, x, weight, bias, ridge)
     result = torch.promote_types(states.dtype, weight.dtype)

@@ -1,11 +1,14 @@
 """Heat maps of which variables, at which times, make each cluster."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.image import AxesImage
 
+from pytsm.data.aliases import SeriesData
 from pytsm.plot import style
 
 if TYPE_CHECKING:
@@ -18,12 +21,27 @@ _COLUMNS = 6
 
 
 def cluster_maps(
-    model: "CAMELOTClassifier", X: Any, method: "Method" = "gradients", max_variables: int = 16
+    model: "CAMELOTClassifier",
+    X: SeriesData,
+    method: "Method" = "gradients",
+    max_variables: int = 16,
 ) -> Figure:
-    """``model.cluster_maps(X)``: a pane for each cluster with members in ``X``.
+    """Draws a heat map of what defines each cluster.
 
     Each pane is scaled to its own largest importance. An arrow marks a leading cell whose usual
     value lies above or below that of all clusters.
+
+    Args:
+        model: A fitted ``CAMELOTClassifier``.
+        X: The rows to average over. Each cluster that has members among them gets a pane.
+        method: As for ``model.explain``.
+        max_variables: How many of the most important variables to show.
+
+    Returns:
+        A matplotlib figure.
+
+    Example:
+        >>> pytsm.plot.cluster_maps(model, panel).savefig("clusters.png")
     """
     maps = model.cluster_maps(X, method)
     if maps.empty:
@@ -59,13 +77,28 @@ def cluster_maps(
 
 def series_map(
     model: "CAMELOTClassifier",
-    X: Any,
+    X: SeriesData,
     row: int = 0,
     method: "Method" = "gradients",
     max_variables: int = 16,
-    ax: Any = None,
+    ax: Axes | None = None,
 ) -> Figure:
-    """``model.explain`` for one row of ``X``: what draws it to its cluster, and what away."""
+    """Draws a heat map of what draws one row to its cluster, and what draws it away.
+
+    Args:
+        model: A fitted ``CAMELOTClassifier``.
+        X: Rows like those that ``fit`` took.
+        row: The position of the row in ``X``.
+        method: As for ``model.explain``.
+        max_variables: How many of the most important variables to show.
+        ax: The matplotlib axes to draw on. By default a new figure is made.
+
+    Returns:
+        The matplotlib figure.
+
+    Example:
+        >>> pytsm.plot.series_map(model, panel, row=0).savefig("series.png")
+    """
     series = X[[row]]
     table = model.explain(series, method)
     importance = _by_cell(table, "importance", 1)
@@ -89,7 +122,9 @@ def _leading(importance: np.ndarray, count: int) -> np.ndarray:
     return np.argsort(-np.abs(importance).sum(1).max(0), kind="stable")[:count]
 
 
-def _draw(ax: Any, table: pd.DataFrame, cells: np.ndarray, shown: np.ndarray, limit: float) -> Any:
+def _draw(
+    ax: Axes, table: pd.DataFrame, cells: np.ndarray, shown: np.ndarray, limit: float
+) -> AxesImage:
     steps = len(cells)
     image = ax.imshow(
         cells.T,

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from pytsm.data import clock
+from pytsm.data import Panel, clock
 from pytsm.missingness.scoring import aligned
 from pytsm.missingness.table import TableView
 from pytsm.plot import style
@@ -26,12 +26,21 @@ def imputations(
     row: int = 0,
     columns: Sequence[str | int] | None = None,
 ) -> Figure:
-    """For a Panel, the series at position ``row`` with its fills. For a table, their histograms.
+    """Draws what an imputer put in the gaps: along one series, or as histograms of a table.
 
     Args:
+        X: The Panel or table with its gaps.
+        filled: The same data after imputation.
         truth: The data before cells were hidden from it.
         draws: From ``GAINImputer.sample``. A series shows the middle 80% of them as a band.
+        row: For a Panel, the position of the series to show.
         columns: By default, the six numeric ones with gaps that are observed most often.
+
+    Returns:
+        A matplotlib figure with a pane for each column.
+
+    Example:
+        >>> pytsm.plot.imputations(panel, filled, row=0).savefig("fills.png")
     """
     others = {"filled": filled} | ({} if truth is None else {"truth": truth})
     others |= {f"draws[{i}]": draw for i, draw in enumerate(draws)}
@@ -80,7 +89,12 @@ def imputations(
 
 
 def _series(
-    ax: Axes, series: Any, given: Any, fills: Any, hidden: Any, draws: list[np.ndarray]
+    ax: Axes,
+    series: Panel,
+    given: np.ndarray,
+    fills: np.ndarray,
+    hidden: np.ndarray | None,
+    draws: list[np.ndarray],
 ) -> None:
     times = series.times
     if times.dtype.kind == "M":
@@ -97,7 +111,13 @@ def _series(
         ax.plot(times, hidden, "x", color=style.RED, ms=5, label="hidden")
 
 
-def _histograms(ax: Axes, given: Any, fills: Any, hidden: Any, draws: list[np.ndarray]) -> None:
+def _histograms(
+    ax: Axes,
+    given: np.ndarray,
+    fills: np.ndarray,
+    hidden: np.ndarray | None,
+    draws: list[np.ndarray],
+) -> None:
     gaps = np.isnan(given)
     parts = [("observed", given, style.GREY), ("filled", fills[gaps], style.BLUE)]
     if draws:

@@ -8,7 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pytsm.data import Panel, Visits
+from pytsm.data.aliases import SeriesData
 from pytsm.data.cells import DenseCells, SparseCells
+from pytsm.data.sequences import Sequences
 from pytsm.features.batch import Batch
 from pytsm.features.scaling import Scaling
 from pytsm.ops import backends
@@ -31,7 +34,7 @@ _SAMPLE_STEPS = 256
 class ScaledRows:
     """Rows that are ready to be cut into batches."""
 
-    data: Any  # a Panel of scaled values, or Visits
+    data: Sequences  # a Panel of scaled values, or Visits
     static: np.ndarray  # float32 [rows, Scaling.static_size]
     time_scale: float
     device: torch.device
@@ -46,14 +49,14 @@ class ScaledRows:
     kept_summaries: DeviceTable | None = field(default=None, kw_only=True)
 
     @classmethod
-    def of(cls, scaling: Scaling, X: Any, device: torch.device, **leeway: Any) -> Self:
+    def of(cls, scaling: Scaling, X: SeriesData, device: torch.device, **leeway: Any) -> Self:
         """``X`` matched to the training data and scaled. ``leeway`` goes to ``Scaling.match``."""
         data = scaling.match(X, **leeway)
         static, waits = scaling.scaled_static(data), scaling.scaled_waits(data)
         if scaling.variables:
             data = data.map_values(scaling.values.transform)
-        is_visits = not hasattr(data, "variables")
-        return cls(data, static, scaling.time_scale, device, waits=waits, sparse=is_visits)
+        sparse = isinstance(data, Visits)
+        return cls(data, static, scaling.time_scale, device, waits=waits, sparse=sparse)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -152,6 +155,7 @@ class ScaledRows:
             values = self.kept_cells.take(steps[~padding])
         else:
             taken = self.data.storage.cells.take(steps[~padding])
+            assert isinstance(taken, SparseCells)  # see ``sparse_if_quicker``
             columns = taken.columns.astype(np.int64)
             values = SparseValues(*send(self.device, taken.values, columns, taken.offsets))
         return values, elapsed / self.time_scale, lengths
@@ -163,6 +167,7 @@ class ScaledRows:
         if (kernels := backends.cpu_kernels()) and isinstance(cells, DenseCells):
             stored = cells.table, ticks, firsts[rows], self.data.lengths[rows], unit
             return gather(kernels, self.time_scale, *stored)
+        assert isinstance(self.data, Panel)  # Visits are always batched as SparseValues
         padded = self.data.batch(rows)
         return padded.x, padded.times / self.time_scale, padded.lengths
 

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pytsm.data import Panel, as_panel
 from pytsm.estimators.camelot.grid import Grid
 from pytsm.features.batch import Batch
 from pytsm.training.inputs import ScaledRows
@@ -19,6 +20,7 @@ _MOST_OVERLAP = 2  # rows that show each stored step more often than this are bi
 class GridRows(ScaledRows):
     """A batch's ``x`` has a step for each bin, and the rows' constants as further variables."""
 
+    data: Panel
     grid: Grid
     constants: np.ndarray  # float32 [rows, C]: the static features (NaN if unknown) and the wait
     is_binned: bool  # false if ``data`` still has its own steps
@@ -26,7 +28,7 @@ class GridRows(ScaledRows):
     @classmethod
     def on(cls, grid: Grid, inputs: ScaledRows) -> Self:
         """Each row is binned from its own steps alone, so none sees past its prediction time."""
-        panel = grid.within_reach(inputs.data)
+        panel = grid.within_reach(as_panel(inputs.data))
         unknown = np.isnan(panel.static)
         constants = np.where(unknown, np.nan, inputs.static[:, : unknown.shape[1]])
         if inputs.waits is not None:

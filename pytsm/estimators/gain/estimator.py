@@ -11,6 +11,7 @@ import numpy as np
 import sklearn
 import torch
 from sklearn.base import OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils import Tags
 from torch import Tensor
 
 from pytsm.data import Panel, names
@@ -21,7 +22,7 @@ from pytsm.estimators.gain.calibration import Calibration
 from pytsm.estimators.gain.classes import spelled_like
 from pytsm.estimators.gain.columns import Columns, Scale
 from pytsm.estimators.gain.held_out import CellList, hide_variables, hold_out
-from pytsm.estimators.gain.output import CONTAINERS, in_container
+from pytsm.estimators.gain.output import CONTAINERS, Fillable, in_container
 from pytsm.estimators.gain.series import SeriesFiller
 from pytsm.estimators.gain.settings import default_settings, trapezoid
 from pytsm.estimators.gain.tables import TableFiller
@@ -52,21 +53,26 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
     """Fills the gaps in an array, a data frame or a Panel, and leaves all else as it was.
 
     Args:
-        variant: ``"masked"`` learns to predict observed cells that are hidden from it, uses time
+        variant: ``"masked"`` learns to predict observed cells that are hidden from it. It uses time
             on a Panel, and is blended with a simple fill where held-out cells favour that.
             ``"paper"`` and ``"code"`` are GAIN as its paper and its authors' code have it.
         categorical: Columns that hold classes, beyond those of text, boolean or category dtype.
         integer: Columns that are filled with whole numbers, beyond those of an integer dtype.
         ignore: Columns that are neither used nor filled.
+        hidden_size: The width of the generator's layers.
+        dropout: The rate within the generator, for ``"masked"``.
         adversarial: Whether a discriminator takes part.
         hide_rate: The share of observed cells that each training step hides and scores.
         hint_rate: For ``"code"``, the share of observed cells that the hint confirms.
         alpha: The weight of the reconstruction loss against the adversarial one.
-        steps_per_epoch: Batches between two checks on the held-out cells.
+        steps_per_epoch: The number of batches between two checks on the held-out cells.
         batch_size: Rows of a table, or steps of series.
         validation_fraction: The share of each column's cells, up to a few hundred, to hold out.
 
     Options that are None follow from the variant and the size of the data; see ``settings_``.
+
+    Example:
+        >>> filled = pytsm.GAINImputer().fit_transform(table)
     """
 
     variant: Literal["masked", "paper", "code"] = "masked"
@@ -87,7 +93,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
     weight_decay: NonNegative | None = None  # type: ignore[assignment]
     validation_fraction: Fraction | None = None  # type: ignore[assignment]
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.allow_nan = tags.input_tags.three_d_array = True
         tags.transformer_tags.preserves_dtype = ["float64", "float32"]
@@ -126,7 +132,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
             adversarial=settings["adversarial"],
         )
 
-    def _fit(self, X: Any, y: Any, rng: np.random.Generator) -> None:
+    def _fit(self, X: Fillable, y: object, rng: np.random.Generator) -> None:
         view = TableView(longest_of_each_past(X) if isinstance(X, Panel) else X)
         masked = self.variant == "masked"
         timed = masked and view.panel is not None
@@ -189,15 +195,18 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         return [view.names[place] for place in self.columns_.places]
 
     def _learn(
-        self, data: Any, validate: Callable[[], float] | None, rng: np.random.Generator
+        self,
+        data: TableFiller | SeriesFiller,
+        validate: Callable[[], float] | None,
+        rng: np.random.Generator,
     ) -> None:
         network, settings = self.network_, self.settings_
-        if isinstance(network.generator, TableGenerator):
+        if isinstance(data, TableFiller) and isinstance(network.generator, TableGenerator):
             sample = torch.from_numpy(data.x[rng.permutation(len(data.x))[:_KNOT_ROWS]])
             network.generator.place_knots(network.slots.expand(sample.to(self._device)))
         masked = self.variant == "masked"
 
-        def loss(batch: Any) -> Tensor:
+        def loss(batch: Any) -> Tensor:  # one of data.batches
             with fast_products(self._device) if masked else contextlib.nullcontext():
                 return network.losses(*data.tensors(batch)).total
 
@@ -224,7 +233,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         )
         return SeriesFiller(encoded, self.columns_, self.network_, self.scaling_)
 
-    def _prepare(self, X: Any) -> TableView:
+    def _prepare(self, X: Fillable) -> TableView:
         """``X`` with its columns in the order of training."""
         self.check_fitted()
         fitted = getattr(self, "feature_names_in_", None)
@@ -245,7 +254,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
                 stacklevel=3,
             )
         if self.scaling_ is not None and view.panel is not None:
-            given = X.variables if by_name else self.scaling_.variables
+            given = X.variables if by_name and isinstance(X, Panel) else self.scaling_.variables
             self._compare_series(view.panel, given, self.scaling_)
         return view
 
@@ -262,7 +271,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         leeway = self._leeway()
         present = np.array(scaling.variables)[names.positions(scaling.variables, given) >= 0]
         allowed = {*names.distinct(leeway["allow_absent"], "allow_absent"), *present.tolist()}
-        scaling.match(panel.select(scaling.variables), **leeway | {"allow_absent": list(allowed)})
+        scaling.match(panel.select(scaling.variables), list(allowed), leeway["unknown_categories"])
 
     def _compare_table(self, view: TableView, numbers: np.ndarray) -> None:
         """Warns of the numeric columns, given as ``numbers``, that seem to be in another unit."""
@@ -294,7 +303,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
                 filler = SeriesFiller(encoded, columns, self.network_, scaling)
             yield rows, filler.fill(self.calibration_, rng)
 
-    def _fill(self, view: TableView, rng: np.random.Generator | None) -> Any:
+    def _fill(self, view: TableView, rng: np.random.Generator | None) -> Fillable:
         places, classes = self.columns_.places, {}
         for at, labels in self.columns_.classes.items():
             classes[at] = spelled_like(labels, view.observed(places[at])[1], view.names[places[at]])
@@ -317,7 +326,7 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
             self._sklearn_output_config = {"transform": transform}  # the name that clone copies
         return self
 
-    def transform(self, X: Any) -> Any:
+    def transform(self, X: Fillable) -> Fillable:
         """A copy of ``X``, of the same type, with the best guess in each gap."""
         view = self._prepare(X)
         filled = self._fill(view, None)
@@ -327,12 +336,26 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
             return filled
         return in_container(filled, container, self.get_feature_names_out())
 
-    def fit_transform(self, X: Any, y: Any = None) -> Any:
+    def fit_transform(self, X: Fillable, y: object = None) -> Fillable:
         """Learns from ``X``, and fills it."""
         return self.fit(X, y).transform(X)
 
-    def sample(self, X: Any, n_draws: int = 5, random_state: int | None = None) -> list[Any]:
-        """Copies of ``X`` with plausible values drawn for the gaps, for multiple imputation."""
+    def sample(
+        self, X: Fillable, n_draws: int = 5, random_state: int | None = None
+    ) -> list[Fillable]:
+        """Draws plausible values for the gaps, for multiple imputation.
+
+        Args:
+            X: Data like that which ``fit`` took.
+            n_draws: How many filled copies to make.
+            random_state: The same number gives the same draws.
+
+        Returns:
+            A list of copies of ``X``, each with other values in its gaps.
+
+        Example:
+            >>> means = [copy["dose"].mean() for copy in imputer.sample(table, 20)]
+        """
         if not whole(n_draws) or n_draws < 1:
             raise ValueError(f"n_draws must be a whole number from 1, not {n_draws!r}")
         view, rng = self._prepare(X), np.random.default_rng(random_state)

@@ -2,17 +2,21 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeAlias
 
 import pandas as pd
 import pyarrow as pa
 
+from pytsm.data.aliases import SeriesData
 from pytsm.missingness.table import TableView
+
+# What can be filled: series, an array, or a table of pandas, Arrow or Polars.
+Fillable: TypeAlias = SeriesData | pd.DataFrame | pa.Table
 
 CONTAINERS = ("default", "pandas", "polars")
 
 
-def in_container(table: Any, container: str, columns: Sequence[str]) -> Any:
+def in_container(table: Fillable, container: str, columns: Sequence[str]) -> Fillable:
     """An array or a data frame of any library, in this container and with these column names.
 
     ``"default"`` keeps the container that it has.

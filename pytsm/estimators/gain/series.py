@@ -14,7 +14,7 @@ from pytsm.data.cells import offsets_of, ranges
 from pytsm.estimators.gain.calibration import Calibration, Prediction
 from pytsm.estimators.gain.columns import Columns
 from pytsm.estimators.gain.held_out import CellList
-from pytsm.estimators.gain.tables import summarize, torch_generator
+from pytsm.estimators.gain.tables import torch_generator, values_and_errors
 from pytsm.features.scaling import Scaling
 from pytsm.missingness.fills import NearestValues
 from pytsm.nn.gain import GAIN
@@ -100,7 +100,7 @@ class SeriesFiller:
     @torch.no_grad()
     def _guess(self, crops: Crops, sample: torch.Generator | None = None) -> np.ndarray:
         """[2, crops, steps, columns]: values and expected errors."""
-        return summarize(self.network, self.network.guess(*self.tensors(crops)), sample)
+        return values_and_errors(self.network, self.network.guess(*self.tensors(crops)), sample)
 
     def predict(self, steps: np.ndarray, rng: np.random.Generator | None = None) -> Prediction:
         """The network's predictions for these steps."""

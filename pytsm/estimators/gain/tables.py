@@ -19,7 +19,7 @@ _CHUNK_SLOTS = 1 << 16
 _ROUNDS = 8  # in which a row's gaps are drawn, each given the earlier ones
 
 
-def summarize(network: GAIN, guess: Guess, sample: torch.Generator | None) -> np.ndarray:
+def values_and_errors(network: GAIN, guess: Guess, sample: torch.Generator | None) -> np.ndarray:
     """[2, ..., D]: values and expected errors. With ``sample``, classes are drawn, not chosen."""
     slots, value = network.slots, guess.value
     if sample is not None and slots.categorical:
@@ -68,7 +68,7 @@ class TableFiller:
         for start in range(0, len(rows), size):
             part = slice(start, start + size)
             guess = self.network.guess(torch.from_numpy(self.x[rows[part]]).to(self._device))
-            result[:, part] = summarize(self.network, guess, sample)
+            result[:, part] = values_and_errors(self.network, guess, sample)
         return Prediction(*result)
 
     def simple(self, rows: np.ndarray) -> Prediction | None:
