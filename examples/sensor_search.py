@@ -28,12 +28,18 @@ panel = pytsm.Panel.from_array(
     ids=[f"pump {i}" for i in range(8)],
 )
 
+# The codes give a shortlist of windows, and the signal puts it in order by true distance.
 windows = panel.windows("4h", "20min")
 retriever = pytsm.Retriever(max_epochs=4, random_state=0).fit(windows).add(windows)
 
 pump, step = faults[-1]
 query = windows[(windows.ids == f"pump {pump}") & (windows.starts == times[step])]
-hits = retriever.search(query, k=4, past_only=True)
+hits = retriever.search(query, k=4, refine=panel, past_only=True)
 print(hits.to_string(index=False))
 print("The earlier faults:", *(f"\n  pump {pump} at {times[step]}" for pump, step in faults[:-1]))
 pytsm.plot.hits(query, hits, panel).savefig("sensor_search.png")
+
+# Exact search needs no model, so it also takes a query of another length or of fewer variables.
+onset = query.until("2h").select(["vibration"])
+print("By the first two hours of vibration alone:")
+print(pytsm.find(onset, panel, k=3, past_only=True).to_string(index=False))

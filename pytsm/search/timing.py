@@ -44,7 +44,7 @@ class StepDurations(NamedTuple):
 def check_steps(queries: StepDurations | None, history: StepDurations) -> None:
     """Refuses steps of unlike duration. Queries that came without times have none to check."""
     remedy = (
-        "Put both on one grid with panel.bin(step, keep_empty=True), "
+        "Put both on one grid with panel.bin(step, keep_empty=True), or --bin for pytsm find; "
         "or pass check_steps=False to compare step by step whatever their durations"
     )
     for name, steps in ("history", history), ("queries", queries):

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import pytsm
 from pytsm.ops import backends
 from pytsm.ops import find as find_op
+from pytsm.search import scale_by_series
 from tests.search_cases import assert_same_hits, brute_force, walks
 
 BACKENDS = ["reference", *backends.instruction_sets()]
@@ -241,3 +242,19 @@ def test_ctrl_c_ends_a_long_search():
     with pytest.raises(KeyboardInterrupt):
         pytsm.find(queries, history)
     assert time.process_time() - start < 5  # the whole search takes half a minute
+
+
+def test_scaling_by_series_finds_an_event_in_a_sensor_of_another_level_and_gain():
+    x = np.random.default_rng(0).normal(size=(3, 500, 1))
+    x[0, 100:130, 0] += np.hanning(30) * 9
+    x[1, 300:330, 0] += np.hanning(30) * 9
+    x[2] = 7
+    panel = pytsm.Panel.from_array(x * [[[1]], [[40]], [[1]]] + [[[0]], [[900]], [[0]]])
+    query = panel.cut(*np.array([[0], [100], [30]]))
+    scaled = scale_by_series(panel)
+    np.testing.assert_allclose(np.asarray(scaled).std(1).ravel(), [1, 1, 0], rtol=1e-5)
+    hit = pytsm.find(scale_by_series(query, like=panel), scaled, 1, exclude_own_series=True)
+    assert hit["id"][0] == 1
+    assert abs(hit["start"][0] - 300) <= 1
+    with pytest.raises(ValueError, match="like="):
+        scale_by_series(query)
