@@ -81,7 +81,7 @@ class Coder(Estimator):
     jitter: NonNegative | None = None
     dropout: Fraction | None = None
     step_dropout: Fraction = 0.0
-    max_epochs: Count = 10
+    max_epochs: Count | Literal["auto"] = "auto"  # type: ignore[assignment]
     batch_size: Count = 128
     learning_rate: Positive = 4e-3
     weight_decay: NonNegative = 0.01
@@ -187,8 +187,11 @@ class Coder(Estimator):
         ((training, validation),) = validation_splits(groups, self.validation_fraction, rng, strata)
         if len(training) < 2:
             raise ValueError("validation_fraction leaves fewer than two rows to train on")
+        # The joint encoder soon learns its training series by heart.
+        usual_epochs = 4 if self.encoder == "joint" else 10
+        epochs = usual_epochs if self.max_epochs == "auto" else self.max_epochs
         if not isinstance(objective.similarity, np.ndarray):
-            drawn = rng.permutation(training)[: self.max_epochs * _SAMPLE_ROWS]
+            drawn = rng.permutation(training)[: epochs * _SAMPLE_ROWS]
             novelty = objective.inputs.map(objective.network.novelty, drawn).cpu().numpy()
             novelty[objective.length_classes[drawn] > 0] = 0  # long rows cost too much to repeat
             training = favouring_unusual(drawn, novelty, rng)
@@ -204,6 +207,7 @@ class Coder(Estimator):
             objective,
             lambda: epoch(training, size, rng),
             validate if held else None,
+            max_epochs=epochs,
             schedule=cosine,
             max_gradient_norm=1.0,
             description="Learning codes",

@@ -71,7 +71,8 @@ class Retriever(Coder):
         dropout: By default up to 0.5, and less as the default jitter grows.
         step_dropout: The share of a Panel's steps whose values training hides.
         keep_embeddings: Stores each added row's embedding, which ``search(rerank=)`` needs.
-        max_epochs: An epoch is one pass, but at least 16 batches and at most 64.
+        max_epochs: By default 10, or 4 for the joint encoder. An epoch is one pass, but at least
+            16 batches and at most 64.
         validation_fraction: The share of series held out to stop training early; none by default.
 
     The other options are those of every estimator; see docs/training.md.
