@@ -85,30 +85,45 @@ struct Unit {
   __device__ Float& reset_fed() const { return first[5 * size]; }
 };
 
-// One unit at one step, for backward. `g` is the gradient of the step's new state.
-struct Derivatives {
+// What forward saved of one unit at one step.
+struct SavedUnit {
   float r, z, n, decay_argument, previous;
 
-  __device__ static Derivatives load(const Pass& p, Unit<const float> saved, float previous) {
+  __device__ static SavedUnit load(const Pass& p, Unit<const float> saved, float previous) {
     const float argument = p.in.parameters.decay_h_weight ? saved.decay() : 0;
     return {saved.reset(), saved.update(), saved.candidate(), argument, previous};
   }
-  __device__ float decayed() const { return decay(decay_argument) * previous; }
-  __device__ float of_candidate(float g) const { return g * z * (1 - n * n); }
-  __device__ float of_update(float g) const { return g * (n - decayed()) * z * (1 - z); }
-  __device__ float of_reset(float of_reset_fed, float keep) const {
-    return of_reset_fed * (decayed() * keep * r * (1 - r));
+};
+
+// The same unit's derivatives. `g` is the gradient of the step's new state.
+//
+// All slopes are taken at once, which frees the registers of the SavedUnit. The next step's can
+// then be loaded straight into them. Otherwise a move between registers would wait for the loads.
+class Derivatives {
+ public:
+  // `keep` is the unit's dropout factor.
+  __device__ Derivatives(const SavedUnit& s, float keep) {
+    by_previous_ = decay(s.decay_argument);
+    const float decayed = by_previous_ * s.previous;
+    by_candidate_ = s.z * (1 - s.n * s.n);
+    by_update_ = (s.n - decayed) * s.z * (1 - s.z);
+    by_reset_ = decayed * keep * s.r * (1 - s.r);
+    by_decay_ = s.decay_argument > 0 ? -decayed : 0;
+    kept_ = 1 - s.z;
+    through_reset_ = s.r * keep;
   }
+  __device__ float of_candidate(float g) const { return g * by_candidate_; }
+  __device__ float of_update(float g) const { return g * by_update_; }
+  __device__ float of_reset(float of_reset_fed) const { return of_reset_fed * by_reset_; }
   // What is left out is `keep` times the gradient that reaches `fed` through r and z.
-  __device__ float of_decayed_in_part(float g, float of_reset_fed, float keep) const {
-    return g * (1 - z) + of_reset_fed * r * keep;
+  __device__ float of_decayed_in_part(float g, float of_reset_fed) const {
+    return g * kept_ + of_reset_fed * through_reset_;
   }
-  __device__ float of_decay(float of_decayed) const {
-    return decay_argument > 0 ? -of_decayed * decayed() : 0;
-  }
-  __device__ float of_previous(float of_decayed) const {
-    return of_decayed * decay(decay_argument);
-  }
+  __device__ float of_decay(float of_decayed) const { return of_decayed * by_decay_; }
+  __device__ float of_previous(float of_decayed) const { return of_decayed * by_previous_; }
+
+ private:
+  float by_candidate_, by_update_, by_reset_, by_decay_, by_previous_, kept_, through_reset_;
 };
 
 // A block's threads fill the output past a row's length.

@@ -146,18 +146,18 @@ __global__ void __launch_bounds__(Narrow<kSize>::kThreads, Narrow<kSize>::kBlock
     Unit<float> deltas{p.deltas + end * p.at.deltas_width + block.unit, p.size};
     int64_t in_output = (row * p.in.steps + t + 1) * p.size + block.unit;
 
-    Derivatives next;
+    SavedUnit next;
     float next_upstream;
     const auto fetch = [&](int step) {
       saved.first -= p.at.saved_width, in_output -= p.size;
-      next = Derivatives::load(p, saved, step > 0 ? io.output[in_output - p.size] : first);
+      next = SavedUnit::load(p, saved, step > 0 ? io.output[in_output - p.size] : first);
       next_upstream = io.grad_output ? io.grad_output[in_output] : 0;
     };
     if (t >= 0) fetch(t);
 #pragma unroll 1
     for (; t >= 0; --t) {
       deltas.first -= p.at.deltas_width;
-      const Derivatives d = next;
+      const Derivatives d(next, keep);
       const float g = carry + next_upstream;
       const float of_update = d.of_update(g), of_candidate = d.of_candidate(g);
       block.publish(1, of_update);
@@ -166,12 +166,12 @@ __global__ void __launch_bounds__(Narrow<kSize>::kThreads, Narrow<kSize>::kBlock
       if (t > 0) fetch(t - 1);
       if (block.writes) deltas.update() = of_update, deltas.candidate() = of_candidate;
       const auto from_candidate = block.multiply(2, 2), from_update = block.multiply(1, 1);
-      const float of_reset_fed = from_candidate.sum(), of_reset = d.of_reset(of_reset_fed, keep);
+      const float of_reset_fed = from_candidate.sum(), of_reset = d.of_reset(of_reset_fed);
       block.publish(0, of_reset);
       __syncthreads();
       auto to_fed = block.multiply(0, 0);
       to_fed.own += from_update.own, to_fed.other += from_update.other;
-      const float of_decayed = d.of_decayed_in_part(g, of_reset_fed, keep) + keep * to_fed.sum();
+      const float of_decayed = d.of_decayed_in_part(g, of_reset_fed) + keep * to_fed.sum();
       carry = d.of_previous(of_decayed);
       if (block.writes) deltas.reset() = of_reset, deltas.decay() = d.of_decay(of_decayed);
     }

@@ -175,11 +175,11 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   const auto deltas_at = [&](const Task& task, int t) {
     return Unit<float>{p.deltas + (p.starts[task.row] + t) * width + task.unit, p.size};
   };
-  const auto derivatives_at = [&](const Task& task, int t) {
+  const auto saved_at = [&](const Task& task, int t) {
     const float* saved = io.saved + (p.starts[task.row] + t) * p.at.saved_width + task.unit;
     const float previous =
         t > 0 ? io.output[in_output(task, t - 1)] : p.first_hidden(task.row, task.unit);
-    return Derivatives::load(p, {saved, p.size}, previous);
+    return SavedUnit::load(p, {saved, p.size}, previous);
   };
   // Takes the gradient that later steps give to the state after step t as far as the products.
   const auto pass_back = [&](const Task& task, int t, float g) {
@@ -188,7 +188,7 @@ __global__ void __launch_bounds__(kWideThreads, 1)
       return;
     }
     if (io.grad_output) g += io.grad_output[in_output(task, t)];
-    const Derivatives d = derivatives_at(task, t);
+    const Derivatives d(saved_at(task, t), p.keep_hidden(task.row, task.unit));
     const Unit<float> deltas = deltas_at(task, t);
     deltas.update() = d.of_update(g), deltas.candidate() = d.of_candidate(g);
     p.carry[task.in_state] = g;
@@ -201,22 +201,24 @@ __global__ void __launch_bounds__(kWideThreads, 1)
   for (int t = *p.longest - 1; t >= 0; --t) {
     cooperative_groups::this_grid().sync();
     block.for_each_task(t, [&](const Task& task) {
-      const Derivatives d = task.busy ? derivatives_at(task, t) : Derivatives{};
+      const SavedUnit saved = task.busy ? saved_at(task, t) : SavedUnit{};
       const float keep = p.keep_hidden(task.row, task.unit);
       const float of_reset_fed = block.multiply(task, 2, p.deltas, width, 2 * p.size);
       const float from_update = block.multiply(task, 1, p.deltas, width, p.size);
       if (!task.busy) return;
+      const Derivatives d(saved, keep);
       float& carry = p.carry[task.in_state];
-      carry = d.of_decayed_in_part(carry, of_reset_fed, keep) + keep * from_update;
-      deltas_at(task, t).reset() = d.of_reset(of_reset_fed, keep);
+      carry = d.of_decayed_in_part(carry, of_reset_fed) + keep * from_update;
+      deltas_at(task, t).reset() = d.of_reset(of_reset_fed);
     });
     cooperative_groups::this_grid().sync();
     block.for_each_task(t, [&](const Task& task) {
-      const Derivatives d = task.busy ? derivatives_at(task, t) : Derivatives{};
+      const SavedUnit saved = task.busy ? saved_at(task, t) : SavedUnit{};
       const float from_reset = block.multiply(task, 0, p.deltas, width, 0);
       if (!task.busy) return;
-      const float of_decayed =
-          p.carry[task.in_state] + p.keep_hidden(task.row, task.unit) * from_reset;
+      const float keep = p.keep_hidden(task.row, task.unit);
+      const Derivatives d(saved, keep);
+      const float of_decayed = p.carry[task.in_state] + keep * from_reset;
       pass_back(task, t - 1, d.of_previous(of_decayed));
       deltas_at(task, t).decay() = d.of_decay(of_decayed);
     });

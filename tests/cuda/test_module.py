@@ -1,7 +1,6 @@
 """The module that nvcc built, read without a GPU, and its launches against each chip's limits."""
 
 import functools
-import importlib.util
 import os
 import re
 import shutil
@@ -9,7 +8,6 @@ import subprocess
 import sys
 import warnings
 from collections import defaultdict
-from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +16,7 @@ from pytsm.nn.grud import GRUD
 from pytsm.ops import backends, hamming_cuda
 from pytsm.ops.hamming import NO_FILTERS
 from pytsm.ops.launch_cuda import launch
+from tests.cuda import machine_code
 from tests.cuda.emulation import CHIPS, STREAM, emulate, launches
 
 BUILT = shutil.which("nvcc") and os.getenv("PYTSM_CUDA") != "OFF" and not os.getenv("CUDAARCHS")
@@ -25,10 +24,8 @@ built = pytest.mark.skipif(not BUILT, reason="needs the default build with nvcc"
 REGISTERS = 64 * 1024  # a multiprocessor's, on all these chips
 
 
-def cuobjdump(option):
-    triton = importlib.util.find_spec("triton") or pytest.skip("needs Triton's cuobjdump")
-    tool = Path(triton.origin).parent / "backends/nvidia/bin/cuobjdump"
-    return subprocess.check_output([tool, option, backends.module("cuda").__file__], text=True)
+def cuobjdump(*options):
+    return machine_code.cuobjdump(backends.module("cuda").__file__, *options)
 
 
 @functools.cache
@@ -36,9 +33,7 @@ def resources():
     """{architecture: {kernel: {"REG": ..., "STACK": ..., ...}}}"""
     found = defaultdict(dict)
     for section in cuobjdump("--dump-resource-usage").split("Fatbin elf code")[1:]:
-        for kernel, usage in re.findall(r"Function (\S+):\n(.*)", section):
-            numbers = {name: int(value) for name, value in re.findall(r"(\w+):(\d+)", usage)}
-            found[re.search(r"arch = (\w+)", section)[1]][kernel] = numbers
+        found[re.search(r"arch = (\w+)", section)[1]] |= machine_code.resource_usage(section)
     return found
 
 
@@ -54,6 +49,19 @@ def test_no_kernel_spills(architecture):
     kernels = resources()[architecture]
     assert kernels
     assert [name for name, usage in kernels.items() if usage["STACK"] or usage["LOCAL"]] == []
+
+
+@built
+def test_the_time_loops_work_on_while_the_next_step_is_loaded():
+    """A compiler can undo the prefetch with one move that waits for the loads."""
+    kernels = [name for name in resources()["sm_90"] if "grud_narrow" in name]
+    listing = cuobjdump(
+        "--dump-sass", "--gpu-architecture", "sm_90", "--function", ",".join(kernels)
+    )
+    loops = [machine_code.time_loop(code) for code in machine_code.kernels(listing)]
+    assert len(loops) == 6  # three sizes, forward and backward
+    for loop in loops:
+        assert machine_code.shortest_wait(loop) > len(loop) / 3
 
 
 @built
