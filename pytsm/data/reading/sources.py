@@ -13,7 +13,6 @@ from urllib.parse import unquote
 
 import pandas as pd
 import pyarrow as pa
-from python_calamine import CalamineError, CalamineWorkbook
 
 from pytsm.data import names
 from pytsm.data.reading import text
@@ -152,6 +151,8 @@ def _open_file(path: Path, expected: Sequence[str], spelling: Spelling) -> Table
 
 def _open_workbook(path: Path, expected: Sequence[str], spelling: Spelling) -> Table:
     """A sheet is read as the CSV file that it would make, so that the same rules hold for it."""
+    from python_calamine import CalamineError, CalamineWorkbook  # only workbooks need it
+
     try:
         book = CalamineWorkbook.from_path(str(path))
         sheets = {
