@@ -7,11 +7,17 @@ import pytest
 import torch
 from torch.nn import functional
 
+from benchmarks.attention_contests import (
+    HEADS,
+    layer_calls,
+    milliseconds_and_ratios,
+    op_calls,
+    steps_calls,
+)
 from benchmarks.measure import peak_memory, race
-from benchmarks.padded_hitanet import padded_hitanet, ragged_lengths, visits
+from benchmarks.padded_hitanet import ragged_lengths, visits
 from pytsm.nn.attention import TimeAwareAttention
 from pytsm.nn.linear import Linear
-from pytsm.ops.attention import ragged_attention
 from pytsm.timing import stepper
 
 # lengths, width
@@ -28,56 +34,29 @@ BATCHES = {
 }
 
 
-def milliseconds_and_ratios(seconds):
-    ours, *peers = seconds
-    row = {f"{ours}, ms": 1e3 * seconds[ours]}
-    return row | {f"x {peer}": seconds[peer] / seconds[ours] for peer in peers}
-
-
 @pytest.mark.parametrize("train", [True, False], ids=["train", "predict"])
 @pytest.mark.parametrize("name", BATCHES)
 def test_layer(benchmark, report, name, train):
     lengths, width = BATCHES[name]
-    layer, inputs = TimeAwareAttention(width).train(train), visits(lengths, width)
-    peer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True)
-    # In inference torch's encoder drops the padding too.
-    peer = peer if train else torch.nn.TransformerEncoder(peer, 1).eval()
-    x, padding = inputs[0], torch.arange(max(lengths)) >= inputs[2][:, None]
-    padding = padding if padding.any() else None
-    with torch.no_grad():
-        torch.testing.assert_close(
-            layer(*inputs), padded_hitanet(layer, *inputs), rtol=0, atol=1e-4
-        )
-    ours, theirs = [x, *layer.parameters()], [x, *peer.parameters()]
-    contenders = {
-        "pytsm": stepper(lambda: layer(*inputs)[0], ours, train),
-        "TransformerEncoderLayer": stepper(lambda: peer(x, None, padding), theirs, train),
-        "same model, padded": stepper(lambda: padded_hitanet(layer, *inputs)[0], ours, train),
-    }
-    row = milliseconds_and_ratios(race(benchmark, contenders, seconds=0.15))
-    title = "forward and backward" if train else "forward"
-    report(f"TimeAwareAttention, {title}", batch=name, width=width, **row)
+    seconds = race(benchmark, layer_calls(lengths, width, train), seconds=0.15)
+    title = f"TimeAwareAttention, {'forward and backward' if train else 'forward'}"
+    report(title, batch=name, width=width, **milliseconds_and_ratios(seconds))
+
+
+@pytest.mark.parametrize("train", [True, False], ids=["train", "predict"])
+@pytest.mark.parametrize("name", ["50 x 17 on average, up to 51", "37 x 83", "2 x 2000"])
+def test_steps(benchmark, report, name, train):
+    lengths, width = BATCHES[name]
+    seconds = race(benchmark, steps_calls(lengths, width, train), seconds=0.15)
+    title = f"TimeAwareAttention.steps, {'forward and backward' if train else 'forward'}"
+    report(title, batch=name, width=width, **milliseconds_and_ratios(seconds))
 
 
 @pytest.mark.parametrize("shape", [(50, 18, 64), (64, 75, 16), (8, 500, 64), (1, 4000, 32)])
 def test_attention(benchmark, report, shape):
     batch, steps, dim = shape
-    qkv = torch.randn(batch * steps, 3, 4, dim, requires_grad=True)
-    offsets, times = torch.arange(batch + 1) * steps, torch.rand(batch * steps)
-    decay = torch.rand(4, requires_grad=True)
-    apart = qkv.detach().unflatten(0, (batch, steps)).permute(2, 0, 3, 1, 4).contiguous()
-    apart = [part.requires_grad_() for part in apart]
-    expected = functional.scaled_dot_product_attention(*apart).transpose(1, 2).flatten(0, 1)
-    torch.testing.assert_close(ragged_attention(qkv, offsets), expected)
-    contenders = {
-        "pytsm": stepper(lambda: ragged_attention(qkv, offsets), [qkv]),
-        "with time bias": stepper(
-            lambda: ragged_attention(qkv, offsets, times, decay), [qkv, decay]
-        ),
-        "SDPA": stepper(lambda: functional.scaled_dot_product_attention(*apart), apart),
-    }
-    seconds = race(benchmark, contenders, seconds=0.15)
-    rate = 7 * 2 * batch * steps**2 * 4 * dim / seconds["pytsm"] / 1e9
+    seconds = race(benchmark, op_calls([steps] * batch, dim, train=True), seconds=0.15)
+    rate = 7 * 2 * batch * steps**2 * HEADS * dim / seconds["pytsm"] / 1e9  # seven products
     row = milliseconds_and_ratios(seconds) | {"GFLOP/s": rate}
     report("Attention, forward and backward, 4 heads", **{"batch, steps, head": shape}, **row)
 

@@ -1,9 +1,8 @@
 """The ops and the torch modules."""
 
 import torch
-from torch.nn import functional
 
-from benchmarks.padded_hitanet import padded_hitanet, ragged_lengths, visits
+from benchmarks.padded_hitanet import ragged_lengths
 from benchmarks.wide.job import Job, agrees_with_plain_torch, beside_plain_torch
 from pytsm import nn, ops
 from pytsm.timing import dense, series, stepper
@@ -79,79 +78,6 @@ class GRUD(GRUDOp):
         }
 
 
-class RaggedAttention(Differentiable):
-    title, axes = "ops.ragged_attention", "batch, steps, head width"
-    tiny, usual, tenfold = (1, 6, 8), (40, 90, 32), (400, 90, 32)
-    awkward = ((45, 19, 48, "equal"), (1, 3001, 24, "equal"), (32, 700, 16, "one long"))
-
-    def prepare(self, batch, steps, width, kind="ragged"):
-        self.lengths = torch.tensor(uneven(batch, steps, kind))
-        offsets = functional.pad(self.lengths.cumsum(0), (1, 0))
-        self.leaves = [torch.randn(int(offsets[-1]), 3, 4, width, requires_grad=True)]
-        self.run = lambda: ops.ragged_attention(*self.leaves, offsets)
-
-    def _calls(self, train):
-        rows = self.leaves[0].detach().split(self.lengths.tolist())
-        padded = torch.nn.utils.rnn.pad_sequence(rows, True).permute(2, 0, 3, 1, 4)
-        parts = [part.contiguous().requires_grad_() for part in padded]
-        real = torch.arange(padded.shape[3]) < self.lengths[:, None]
-        seen = None if real.all() else real[:, None, None]
-
-        def peer():
-            return functional.scaled_dot_product_attention(*parts, seen)
-
-        torch.testing.assert_close(self.run(), peer().transpose(1, 2)[real])
-        return {"pytsm": stepper(self.run, self.leaves, train), "SDPA": stepper(peer, parts, train)}
-
-
-class Pooling(Differentiable):
-    title, axes = "ops.time_aware_pooling", "batch, steps, width"
-    tiny, usual, tenfold = (1, 6, 16), (40, 90, 128), (400, 90, 128)
-
-    def prepare(self, batch, steps, width):
-        offsets = torch.tensor([0, *uneven(batch, steps)]).cumsum(0)
-        ages = torch.rand(int(offsets[-1]))
-        shapes = (len(ages), width), (batch, 64), (batch, 2), (width,), (64,), (64,), (64, 64), 64
-        self.leaves = hidden, *rest = [(0.1 * torch.randn(s)).requires_grad_() for s in shapes]
-        self.run = lambda: ops.time_aware_pooling(hidden, offsets, ages, *rest)[0]
-
-
-class TimeAwareAttention(Differentiable):
-    title, axes = "nn.TimeAwareAttention", "batch, steps, width"
-    tiny, usual, tenfold = (1, 6, 32), (40, 90, 128), (400, 90, 128)
-    awkward = (
-        (1, 23, 256, "equal"),
-        (29, 71, 108, "equal"),
-        (5, 21, 1024, "equal"),
-        (32, 700, 64, "one long"),
-    )
-
-    def prepare(self, batch, steps, width, kind="ragged"):
-        self.layer = nn.TimeAwareAttention(width)
-        self.inputs = visits(uneven(batch, steps, kind), width)
-        self.leaves = [self.inputs[0], *self.layer.parameters()]
-
-    def _calls(self, train):
-        runs = {
-            "pytsm": lambda: self.layer(*self.inputs)[0],
-            "padded SDPA": lambda: padded_hitanet(self.layer, *self.inputs)[0],
-        }
-        torch.testing.assert_close(*(run() for run in runs.values()), rtol=0, atol=1e-4)
-        return {name: stepper(run, self.leaves, train) for name, run in runs.items()}
-
-
-class HiTANet(Differentiable):
-    title, axes = "nn.HiTANet", "batch, visits, width"
-    tiny, usual, tenfold = (1, 6, 32), (40, 60, 128), (400, 60, 128)
-
-    def prepare(self, batch, steps, width):
-        _, times, lengths = visits(uneven(batch, steps), 1)
-        offsets = 4 * torch.arange(int(lengths.sum()) + 1)
-        model, codes = nn.HiTANet(2000, width=width), torch.randint(2000, (int(offsets[-1]),))
-        self.leaves = list(model.parameters())
-        self.run = lambda: model(codes, offsets, times, lengths)[0]
-
-
 class LeastSquares(Differentiable):
     title, axes = "ops.least_squares_attention", "batch, steps, variables, width"
     tiny, usual, tenfold = (1, 3, 3, 8), (50, 14, 30, 48), (500, 14, 30, 48)
@@ -224,10 +150,6 @@ class SeriesGAIN(GAIN):
 JOBS = (
     GRUDOp,
     GRUD,
-    RaggedAttention,
-    Pooling,
-    TimeAwareAttention,
-    HiTANet,
     LeastSquares,
     LeastSquaresAttention,
     CAMELOT,
