@@ -1,10 +1,12 @@
 """Builds pytsm, tests it on the GPU, benchmarks it and writes a report. Needs no network.
 
-A step that fails or runs out of time is recorded, and the rest go on.
+The most valuable parts come first. A step that fails or runs out of time is recorded, and the rest
+go on.
 """
 
 import argparse
 import contextlib
+import functools
 import os
 import re
 import shutil
@@ -21,6 +23,10 @@ PYTEST = (sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=
 PYTEST += ("-W", "error:pytsm's:RuntimeWarning")  # falling back to plain torch must not pass
 # The GPU tests with one of these in their name also run under compute-sanitizer.
 SMALL = re.compile(r"::test_\w*(small|awkward_sizes|bad_value|more_rows_than_blocks)")
+TRITON_TESTS = "tests/kernels/test_triton.py"
+FEW_THREADS = {"OMP_NUM_THREADS": "2"}  # for steps that run side by side
+# Each benchmark and its seconds, in the order in which they run.
+BENCHMARKS = {"estimators": 130, "grud": 50, "hamming": 50, "attention": 40}
 SANITIZERS = ("memcheck", "racecheck", "synccheck")
 MACHINE = """
 import torch
@@ -40,7 +46,7 @@ def stop(process):
 
 
 class Check:
-    """Runs steps, and keeps the report and the log up to date after each."""
+    """Runs steps, and keeps the report and the log up to date. A dry run has no time limits."""
 
     def __init__(self, folder, seconds, dry_run):
         self.folder, self.dry_run = folder, dry_run
@@ -52,13 +58,13 @@ class Check:
     def seconds_left(self):
         return self.deadline - time.monotonic()
 
-    def run(self, name, command, seconds, environment=(), passing=(0,), rehearse=True):
-        """Returns what the command printed. A dry run has no time limits."""
+    def run(self, name, command, seconds, environment=(), rehearse=True, late="FAILED"):
+        """Returns what the command printed. ``late`` is the verdict if time runs out."""
         if self.dry_run and not rehearse:
             return self.record(name, "skipped in a dry run")
         start, seconds = time.monotonic(), min(seconds, self.seconds_left())
         if seconds <= 0 and not self.dry_run:
-            return self.record(name, "FAILED: no time was left")
+            return self.record(name, f"{late}: no time was left")
         try:
             process = subprocess.Popen(
                 command,
@@ -75,13 +81,30 @@ class Check:
         try:
             output, _ = process.communicate(timeout=None if self.dry_run else seconds)
             status = process.returncode
-            result = "passed" if status in passing else f"FAILED with status {status}"
+            result = "passed" if status == 0 else f"FAILED with status {status}"
         except subprocess.TimeoutExpired:
-            output, result = stop(process), "FAILED: out of time"
+            output, result = stop(process), f"{late}: out of time"
         except KeyboardInterrupt:
             stop(process)
             raise
         return self.record(name, result, output, time.monotonic() - start)
+
+    def run_side_by_side(self, steps):
+        """Steps that need the GPU, each as the arguments of ``run``. They start in this order."""
+        with ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2)) as pool:
+            list(pool.map(lambda step: self.run(*step, rehearse=False), steps))
+
+    @functools.cached_property
+    def gpu_tests(self):
+        """The tests marked ``gpu``. Other files may need packages that this machine lacks."""
+        files = [
+            path.relative_to(ROOT)
+            for path in sorted(ROOT.glob("tests/**/test_*.py"))
+            if path.parent.name == "cuda" or "mark.gpu" in path.read_text()
+        ]
+        command = [*PYTEST, "--collect-only", "-m", "gpu", "--continue-on-collection-errors"]
+        listing = self.run("find the GPU tests", [*command, *files], 60)
+        return re.findall(r"^tests/\S+::.*", listing, re.MULTILINE)
 
     def record(self, name, result, output="", seconds=0.0):
         summary = re.findall(r"^(\d+ \w+.*) in [\d.]+s", output, re.MULTILINE)
@@ -112,46 +135,59 @@ def build(check):
     check.heading += check.run("find a GPU", [sys.executable, "-c", MACHINE], 30, rehearse=False)
 
 
-def gpu_tests(check):
-    """The tests marked ``gpu``. Files without any may need packages that this machine lacks."""
-    command = [*PYTEST, "--collect-only", "-m", "gpu", "--continue-on-collection-errors"]
-    listing = check.run("find the GPU tests", command, 60, passing=(0, 1))
-    for file in re.findall(r"^ERROR (tests/\S+\.py)", listing, re.MULTILINE):
-        matters = file.startswith("tests/cuda/") or "gpu" in (ROOT / file).read_text()
-        check.record(file, f"{'FAILED' if matters else 'skipped'}: cannot be imported")
-    return re.findall(r"^tests/\S+::.*", listing, re.MULTILINE)
-
-
 def test(check):
-    """A process for each file, since a bad access ends all GPU work in its process."""
-    tests = gpu_tests(check)
-    small = [test for test in tests if SMALL.search(test)]
+    """A process for each file, since a bad access ends all GPU work in its process.
+
+    Triton's small tiles go first and apart: version 3.6 is known to miscompile some on Hopper.
+    """
+    command = [*PYTEST, "-m", "gpu"]
+    runs = {
+        "Triton's small tiles": [TRITON_TESTS, "-k", "small"],
+        TRITON_TESTS: [TRITON_TESTS, "-k", "not small"],
+    }
+    for file in sorted({test.partition("::")[0] for test in check.gpu_tests}):
+        runs.setdefault(file, [file])
+    check.run_side_by_side((name, [*command, *runs[name]], 100, FEW_THREADS) for name in runs)
+
+
+def time_files(check, name, topics, seconds, late="FAILED"):
+    command = [*PYTEST, "--benchmark-quiet", *(f"benchmarks/test_{t}_gpu.py" for t in topics)]
+    if check.dry_run:
+        check.run(name, [*command, "-p", "benchmarks.gpu"], seconds, {"PYTSM_GPU_DRY_RUN": "1"})
+    else:
+        check.run(name, command, seconds, late=late)
+
+
+def benchmark(check):
+    if check.dry_run:  # one process is quicker
+        time_files(check, "benchmarks", BENCHMARKS, 60)
+        return
+    for topic, seconds in BENCHMARKS.items():
+        time_files(check, f"{topic} benchmarks", [topic], seconds)
+
+
+def sanitize(check):
+    small = [test for test in check.gpu_tests if SMALL.search(test)]
     if not small:
-        return check.record("tests", "FAILED: none was found")
-    steps, threads = [], {"OMP_NUM_THREADS": "2"}
+        check.record("compute-sanitizer", "FAILED: no test was found")
+        return
     sanitizer = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
+    # Each tensor gets an allocation of its own, so that an access past its end shows.
+    environment, steps = FEW_THREADS | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, []
     for tool in SANITIZERS:
         command = [sanitizer, "--tool", tool, "--error-exitcode", "9", "--report-api-errors", "no"]
         if tool != "memcheck":  # torch's own kernels would take most of the time
             command += ["--kernel-name", "kns=pytsm"]
-        # Each tensor gets an allocation of its own, so that an access past its end shows.
-        environment = threads | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         steps.append((f"compute-sanitizer {tool}", [*command, *PYTEST, *small], 140, environment))
-    for file in sorted({test.partition("::")[0] for test in tests}):
-        steps.append((file, [*PYTEST, "-m", "gpu", file], 140, threads))
-    with ThreadPoolExecutor(max(2, (os.cpu_count() or 1) // 2)) as pool:
-        list(pool.map(lambda step: check.run(*step, rehearse=False), steps))
+    check.run_side_by_side(steps)
 
 
-def benchmark(check):
-    files = [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob("benchmarks/test_*_gpu.py"))]
-    command = [*PYTEST, "--benchmark-quiet"]
-    if check.dry_run:
-        command += ["-p", "benchmarks.gpu", *files]
-        return check.run("benchmarks", command, 60, {"PYTSM_GPU_DRY_RUN": "1"})
-    for done, file in enumerate(reversed(files)):  # attention last: it gets what the rest leave
-        # Up to one and a half fair shares of what is left.
-        check.run(file, [*command, file], 1.5 * check.seconds_left() / (len(files) - done + 0.5))
+def race_flex_attention(check):
+    """Gets the time that is left. A peer that compiles slowly is no fault of pytsm's."""
+    time_files(check, "FlexAttention", ["flex"], check.seconds_left(), late="skipped")
+
+
+PARTS = {"tests": test, "speed": benchmark, "sanitizers": sanitize, "flex": race_flex_attention}
 
 
 def main():
@@ -162,12 +198,14 @@ def main():
         default=ROOT / "build/gpu-check",
         help="the folder for report.md and log.txt",
     )
-    parser.add_argument("--seconds", type=float, default=460, help="the limit for all steps")
+    parser.add_argument("--seconds", type=float, default=540, help="the limit for all steps")
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="parts to run")
     parser.add_argument("--dry-run", action="store_true", help="rehearse on the CPU emulator")
     options = parser.parse_args()
     check = Check(options.out, options.seconds, options.dry_run)
-    for phase in (build, test, benchmark):
-        phase(check)
+    build(check)
+    for part in options.only:
+        PARTS[part](check)
     print(check.report())
     return int(not check.passed())
 

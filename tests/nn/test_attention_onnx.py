@@ -42,8 +42,18 @@ def test_one_export_serves_every_batch_size_and_length():
     shapes = padded, padded, padded, {0: rows}, flat, flat
     program = torch.onnx.export(model, inputs([8, 2], 8), dynamic_shapes=shapes, verbose=False)
     session = runtime.InferenceSession(program.model_proto.SerializeToString())
+
+    def exported(*given):
+        feed = {slot.name: t.numpy() for slot, t in zip(session.get_inputs(), given, strict=True)}
+        return tuple(map(torch.from_numpy, session.run(None, feed)))
+
     for lengths, longest in [([13, 0, 5], 14), ([1], 1), ([0, 0], 3), ([600, 2], 600)]:
         given = inputs(lengths, longest)
-        feed = {slot.name: t.numpy() for slot, t in zip(session.get_inputs(), given, strict=True)}
-        results = tuple(map(torch.from_numpy, session.run(None, feed)))
-        torch.testing.assert_close(results, model(*given), rtol=0, atol=2e-5)
+        torch.testing.assert_close(exported(*given), model(*given), rtol=0, atol=2e-5)
+
+    # A graph cannot raise, so a time that goes back spoils its own row alone.
+    x, values, times, *rest = inputs([3, 3], 3)
+    times[0, 2] = 0
+    logits, _, each_step, *_ = exported(x, values, times, *rest)
+    assert logits.isnan().any(1).tolist() == [True, False]
+    assert each_step.isnan().any(2).tolist() == [[False, False, True], [False] * 3]
