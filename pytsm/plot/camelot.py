@@ -10,6 +10,7 @@ from matplotlib.image import AxesImage
 
 from pytsm.data.aliases import SeriesData
 from pytsm.plot import style
+from pytsm.tasks import Classes
 
 if TYPE_CHECKING:
     from pytsm.estimators.camelot import CAMELOTClassifier
@@ -55,6 +56,8 @@ def cluster_maps(
     weights = np.isfinite(values) * shares[:, None, None]
     usual = (np.nan_to_num(values) * weights).sum(0) / weights.sum(0).clip(1)
 
+    assert isinstance(model.task_, Classes)
+    event = 1 if model.task_.positive is None else model.task_.positive
     size = 2.2 + 1.9 * columns, rows * (1.4 + 0.2 * len(shown))
     figure, panes = style.grid(rows, columns, size, sharey=True)
     for place, (ax, cluster) in enumerate(zip(panes.flat, clusters, strict=False)):
@@ -65,7 +68,7 @@ def cluster_maps(
             steps, variables = np.nonzero(side & (cells > 0.4))
             ax.scatter(steps + 0.5, variables + 0.5, 14, "white", marker=marker, linewidths=0)
         rates = model.cluster_proba_[cluster]
-        label = 1 if len(rates) == 2 else rates.argmax()
+        label = event if len(rates) == 2 else rates.argmax()
         outcome = f"P({style.text(model.classes_[label])}) = {rates[label]:.2f}"
         ax.set_title(f"Cluster {cluster}: {shares[place] / shares.sum():.0%}\n{outcome}", size=10)
     for ax in panes.flat[len(clusters) :]:
@@ -82,6 +85,7 @@ def series_map(
     method: "Method" = "gradients",
     max_variables: int = 16,
     ax: Axes | None = None,
+    target: object = None,
 ) -> Figure:
     """Draws a heat map of what draws one row to its cluster, and what draws it away.
 
@@ -92,6 +96,7 @@ def series_map(
         method: As for ``model.explain``.
         max_variables: How many of the most important variables to show.
         ax: The matplotlib axes to draw on. By default a new figure is made.
+        target: A class, to show the effects on its log-odds instead.
 
     Returns:
         The matplotlib figure.
@@ -100,7 +105,7 @@ def series_map(
         >>> pytsm.plot.series_map(model, panel, row=0).savefig("series.png")
     """
     series = X[[row]]
-    table = model.explain(series, method)
+    table = model.explain(series, method, target)
     importance = _by_cell(table, "importance", 1)
     shown = _leading(importance, max_variables)
     figure, ax = style.axes(ax, (6, 1.2 + 0.22 * len(shown)))
