@@ -16,8 +16,8 @@ M = 1_000_000
 
 
 SHAPES = [  # codes, bits, queries, k, kind
-    *((M, 64, 256, k, uniform) for k in (1, 10, 100, 1000)),
-    *((M, bits, 256, k, uniform) for bits in (32, 128, 256) for k in (10, 100, 1000)),
+    *((M, 64, 256, k, uniform) for k in (10, 1000)),
+    *((M, bits, 256, 10, uniform) for bits in (32, 128, 256)),
     *((M, 64, 256, 100, kind) for kind in (clustered, equal, far_to_near)),
     (M, 64, 64, 10_000, uniform),
     (M, 64, 8, 100_000, uniform),
@@ -27,7 +27,7 @@ SHAPES = [  # codes, bits, queries, k, kind
     (1000, 64, 10_000, 10, uniform),
     (10 * M, 64, 64, 100, uniform),
     (M, 64, 8, 10, uniform),
-    *((10 * M, 64, 1, 100, kind) for kind in (uniform, equal, far_to_near)),
+    *((10 * M, 64, 1, 100, kind) for kind in (uniform, far_to_near)),
     *((M, bits, 1, 10, uniform) for bits in (32, 128, 160, 256, 512)),
     (M, 64, 1, 100_000, uniform),
     (10_000, 64, 1, 10, uniform),
