@@ -208,7 +208,7 @@ class Assembly:
         wanted = columns >= 0
         if wanted.all() and np.all(keys[1:] > keys[:-1]):
             return rows, columns, values
-        order = np.argsort(keys, kind="stable")
+        order = np.argsort(keys, stable=self._repeats == "last")
         order = order if wanted.all() else order[wanted[order]]
         fresh = run_starts(keys[order])
         if not fresh.all():

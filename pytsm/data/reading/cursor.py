@@ -118,11 +118,20 @@ class Cursor:
     def ids(self, column: str) -> tuple[pa.Array, np.ndarray]:
         """Like ``distinct``, for a column of ids."""
         ids, places = self.distinct(column, text.ABSENT)
-        if text.holds(ids, "+"):
-            problem = "has lost the last digits of an id; save the ids again, as text"
-            with self.blaming(column, places=places):
-                text.refuse_any(text.matches(ids, r"\d\.\d+[eE]\+[1-9]\d"), ids, problem)
-        return text.without_point_zero(ids), places
+        with self.blaming(column, places=places):
+            return _tidy_ids(ids), places
+
+    def each_id(self, column: str) -> pa.Array:
+        """Each row's id, for a table that seldom repeats one."""
+        with self.blaming(column):
+            return _tidy_ids(text.as_text(self[column], text.ABSENT))
+
+
+def _tidy_ids(ids: pa.Array) -> pa.Array:
+    if text.holds(ids, "+"):
+        problem = "has lost the last digits of an id; save the ids again, as text"
+        text.refuse_any(text.matches(ids, r"\d\.\d+[eE]\+[1-9]\d"), ids, problem)
+    return text.without_point_zero(ids)
 
 
 def _part_of_a_time(cells: pa.Array) -> pa.Array:

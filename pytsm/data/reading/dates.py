@@ -4,6 +4,7 @@ Arrow reads ISO 8601. Any other date is split into its day, which pandas reads, 
 """
 
 import re
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -35,10 +36,15 @@ DURATION = (
     rf"(?:(?P<sign>[-+])?(?P<hour>\d{{1,6}}):(?P<minute>[0-5]\d)(?::{_SECONDS})?)?$"
 )
 COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?"
+SYMMETRIC = re.compile(r"0?(\d+) 0?\1 \d{4}")  # such as 1 January, which is the same either way
 FAR_YEAR = r"(\w+\W+\w+\W+)?(0\d|1[0-5]|2[3-9]|[3-9]\d)\d\d(\W.*)?"
 NOT_A_TIME = (
     "is not a time like the others; correct it, or describe the column with time_format=, "
     "such as '%d/%m/%y %H:%M' or 'number'"
+)
+AMBIGUOUS = (
+    "may have its day, its month or its year first; pass dayfirst=True or dayfirst=False, "
+    "or for a leading year a time_format= such as '%y/%m/%d'"
 )
 OUT_OF_RANGE = (
     "is out of range: dates must lie in the years 1678 to 2261. If it stands for an unknown "
@@ -66,6 +72,8 @@ class TimeParser:
     def __init__(self, spelling: Spelling, numbers: NumberParser, scan: Scan) -> None:
         self._spelling, self._numbers, self._scan = spelling, numbers, scan
         self._dayfirst, self._kind = spelling.dayfirst, spelling.time_format
+        # The days that earlier batches held, as they were written and as dates
+        self._written_days, self._read_days = pa.array([], pa.string()), np.empty(0, "M8[s]")
 
     def __call__(self, cells: pa.Array) -> Times:
         cells = text.plain(cells)
@@ -78,6 +86,12 @@ class TimeParser:
             return self._from_unix(cells, UNIX_UNITS[self._kind])
         if self._kind == "date" and (stamps := _from_iso(cells)) is not None:
             return self._from_temporal(stamps)
+        if self._kind == "duration" and pa.types.is_string(cells.type):  # as times on one day
+            dated = pc.binary_join_element_wise("1970-01-01", cells, " ")
+            if (stamps := text.try_cast(dated, pa.timestamp("ns"))) is not None:
+                return self._durations(
+                    stamps.to_numpy(zero_copy_only=False).view("m8[ns]"), of_day=True
+                )
         spellings, places = text.distinct(cells)
         try:
             times = self._from_text(text.as_text(spellings))
@@ -109,6 +123,9 @@ class TimeParser:
         zone, of_day = getattr(cells.type, "tz", None), pa.types.is_time(cells.type)
         if of_day:
             cells = cells.cast(pa.time64("ns")).cast(pa.int64()).cast(pa.duration("ns"))
+        elif pa.types.is_timestamp(cells.type):
+            with suppress(pa.ArrowInvalid):  # quicker than NumPy, but it fails for a far year
+                cells = cells.cast(pa.timestamp("ns", zone))
         values = cells.to_numpy(zero_copy_only=False)
         if values.dtype.kind == "m":
             return self._durations(clock.as_times(values)[0], of_day)
@@ -146,11 +163,12 @@ class TimeParser:
         known = text.present(cells)
         if self._kind == "duration":
             parts = _parts(cells, DURATION)
-            text.refuse_any(known & ~text.matches(cells, DURATION), spelled, NOT_A_TIME)
+            no_days = _is(parts["day"], "")
+            text.refuse_any(known & no_days & _is(parts["hour"], ""), spelled, NOT_A_TIME)
             ticks = _ticks(_whole(parts["hour"]), parts) * np.where(_is(parts["sign"], "-"), -1, 1)
             ticks += _whole(parts["day"]) * 24 * HOUR
             values = np.where(known, ticks.view("m8[ns]"), np.timedelta64("NaT", "ns"))
-            return self._durations(values, bool(_is(parts["day"], "").all()))
+            return self._durations(values, bool(no_days.all()))
         if self._kind == "date":
             values, in_utc = self._from_day_and_clock(cells, spelled)
         else:
@@ -167,16 +185,12 @@ class TimeParser:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Datetimes, NaT where a cell is none, and which of them had a UTC offset."""
         parts = _parts(cells, DATE)
-        words, places = _day_words(parts["day"])
-        days = _days(words, CLEAR_FORMATS)
-        if (unclear := np.isnat(days) & (words != "")).any():
-            day_first, month_first = _days(words, DAY_FIRST), _days(words, MONTH_FIRST)
-            short_year = words.str.contains(r" \d\d$").to_numpy(bool)
-            is_date = ~(np.isnat(day_first) & np.isnat(month_first))
-            doubtful = unclear & is_date & ((day_first != month_first) | short_year)
-            if self._dayfirst is None and doubtful.any():
-                self._dayfirst = self._find_order(words[unclear], doubtful[places], spelled)
-            days = np.where(unclear, day_first if self._dayfirst else month_first, days)
+        written, places = text.distinct(parts["day"])
+        new = written.filter(pc.invert(pc.is_in(written, self._written_days)))
+        if len(new):
+            self._read_days = np.append(self._read_days, self._days(new, parts["day"], spelled))
+            self._written_days = pa.concat_arrays([self._written_days, new])
+        days = self._read_days[pc.index_in(written, self._written_days).to_numpy()]
         text.refuse_any(clock.out_of_range(days)[places], spelled, OUT_OF_RANGE)
 
         hour, has_half = _whole(parts["hour"]), ~_is(parts["half"], "")
@@ -187,22 +201,32 @@ class TimeParser:
         values = days.astype("M8[ns]")[places] + (_ticks(hour, parts) - east).view("m8[ns]")
         return np.where(valid, values, np.datetime64("NaT", "ns")), ~_is(parts["offset"], "")
 
-    def _find_order(self, words: pd.Series, doubtful: np.ndarray, spelled: pa.Array) -> bool:
+    def _days(self, written: pa.Array, each: pa.Array, spelled: pa.Array) -> np.ndarray:
+        """These days as dates. ``each`` holds the day of every cell of ``spelled``."""
+        words = _day_words(written)
+        days = _by_formats(words, CLEAR_FORMATS)
+        unclear = np.isnat(days) & words.str.fullmatch(r"\d\d? \d\d? \d+").to_numpy(bool)
+        doubtful = (at for at in np.flatnonzero(unclear) if not SYMMETRIC.fullmatch(words[at]))
+        if self._dayfirst is None and (place := next(doubtful, None)) is not None:
+            self._dayfirst = self._find_order(words[unclear])
+            if self._dayfirst is None:
+                text.refuse(pc.equal(each, written[place]), spelled, AMBIGUOUS)
+        days[unclear] = _by_formats(words[unclear], DAY_FIRST if self._dayfirst else MONTH_FIRST)
+        return days
+
+    def _find_order(self, words: pd.Series) -> bool | None:
         """Whether the day comes first. Reads on in the file until its dates settle that."""
         whole_file = (text.without_blanks(text.as_text(c).unique(), ()) for c in self._scan())
-        later = (_day_words(_parts(cells, DATE)["day"])[0] for cells in whole_file)
-        for more in chain([words], later):
+        later = (_day_words(_parts(cells, DATE)["day"].unique()) for cells in whole_file)
+        words, first_batch = words[:0], [words[:512], words[512:]]  # a few are usually enough
+        for more in chain(first_batch, later):
             words = pd.concat([words, more]).drop_duplicates(ignore_index=True)
-            day_first, month_first = _days(words, DAY_FIRST), _days(words, MONTH_FIRST)
+            day_first, month_first = _by_formats(words, DAY_FIRST), _by_formats(words, MONTH_FIRST)
             if (telling := np.isnat(day_first) != np.isnat(month_first)).any():
                 dayfirst = bool(np.isnat(month_first[telling.argmax()]))
                 if not _year_may_lead(words, day_first if dayfirst else month_first):
                     return dayfirst
-        problem = (
-            "may have its day, its month or its year first; pass dayfirst=True or dayfirst=False, "
-            "or for a leading year a time_format= such as '%y/%m/%d'"
-        )
-        text.refuse(doubtful, spelled, problem)
+        return None
 
 
 def kind_of(cells: pa.Array) -> str | None:
@@ -235,11 +259,12 @@ def look_like_times(cells: pa.Array) -> bool:
 def _from_iso(cells: pa.Array) -> pa.Array | None:
     if not pa.types.is_string(cells.type):
         return None
-    least, most = pc.min_max(cells).as_py().values()
-    if least and least >= "1678" and most < "2262":  # outside, some versions of Arrow wrap around
-        for kind in pa.timestamp("ns"), pa.timestamp("ns", "UTC"):
-            if (stamps := text.try_cast(cells, kind)) is not None:
-                return stamps
+    for zone in None, "UTC":
+        if (stamps := text.try_cast(cells, pa.timestamp("us", zone))) is not None:
+            return stamps
+        if (stamps := text.try_cast(cells, pa.timestamp("ns", zone))) is not None:
+            least, most = pc.min_max(cells).as_py().values()  # far years may have wrapped around
+            return stamps if least >= "1678" and most < "2262" else None
     return None
 
 
@@ -248,15 +273,14 @@ def _strptime(cells: pd.Series, format: str) -> np.ndarray:
     return stamps.dt.tz_convert(None).to_numpy()
 
 
-def _day_words(days: pa.Array) -> tuple[pd.Series, np.ndarray]:
-    """The distinct days, spelled like "13 mar 2024", and each cell's place among them."""
-    days, places = text.distinct(days)
+def _day_words(days: pa.Array) -> pd.Series:
+    """The days, spelled like "13 mar 2024"."""
     for old, new in (r"(\d)(?:st|nd|rd|th)", r"\1"), ("([a-z]{3})[a-z]+", r"\1"), (r"\W+", " "):
         days = pc.replace_substring_regex(days, old, new)
-    return days.to_pandas(), places
+    return days.to_pandas()
 
 
-def _days(words: pd.Series, formats: tuple[str, ...]) -> np.ndarray:
+def _by_formats(words: pd.Series, formats: tuple[str, ...]) -> np.ndarray:
     """Each day by the first format that fits it, or NaT."""
     days = np.full(len(words), "NaT", "M8[s]")
     for format in formats:
@@ -270,7 +294,7 @@ def _days(words: pd.Series, formats: tuple[str, ...]) -> np.ndarray:
 def _year_may_lead(words: pd.Series, days: np.ndarray) -> bool:
     """Whether days like 21/06/29 also make sense as 2021-06-29, and lie about as close together."""
     known = ~np.isnat(days)
-    other = _days(words[known], ("%y %m %d",))
+    other = _by_formats(words[known], ("%y %m %d",))
     return not np.isnat(other).any() and bool(np.ptp(other) <= 4 * np.ptp(days[known]))
 
 

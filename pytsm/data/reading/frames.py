@@ -106,8 +106,7 @@ def _read(
             if id is None:
                 kept.append(~(cursor.blank_rows() & bool(table.separator)))
                 continue
-            distinct, places = cursor.ids(id)
-            ids.append(distinct.take(places))
+            ids.append(cursor.each_id(id))
             text_ids |= is_typed_text(table, cursor[id])
             complete = {id: cell_text.present(ids[-1])}
             if time:

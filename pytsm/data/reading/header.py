@@ -30,7 +30,10 @@ class Head(NamedTuple):
 
 def find_head(source: str, lines: list[str], expected: Sequence[str], spelling: Spelling) -> Head:
     """The header is the first row that holds the ``expected`` names."""
-    samples = {mark: list(_records(lines, mark)) for mark in spelling.separator or SEPARATORS}
+    sample = "".join(lines)
+    # The first one stays, for a single column whose numbers have decimal commas.
+    marks = spelling.separator or [SEPARATORS[0], *(m for m in SEPARATORS[1:] if m in sample)]
+    samples = {mark: list(_records(lines, mark)) for mark in marks}
     separator = max(samples, key=lambda mark: _rows_alike(samples[mark]))
     header: TextRow | None = None
     if not samples[separator]:
@@ -140,8 +143,8 @@ def _unit_rows(body: list[TextRow]) -> list[TextRow]:
     def numerals(row: TextRow) -> set[int]:
         return {at for at, cell in enumerate(row.cells) if NUMERAL.fullmatch(cell)}
 
-    count = next((place for place, row in enumerate(body) if numerals(row)), 0)
-    if not 0 < count <= MOST_UNIT_ROWS:
+    count = next((at for at, row in enumerate(body[: MOST_UNIT_ROWS + 1]) if numerals(row)), 0)
+    if not count:
         return []
     numeric = set().union(*map(numerals, body[count:]))
     textual = set().union(*(words(row) for row in body[count:])) - numeric

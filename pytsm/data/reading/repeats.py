@@ -31,7 +31,7 @@ class RepeatCheck:
         self._reader, self._repeats = reader, repeats
         self._clashes: list[pd.DataFrame] = []  # CELL and "rows", where merged values differed
         self._measurements = 0
-        self._latest: pd.Series | None = None  # the last time of each series and variable
+        self._latest = np.empty((2, 0), np.int64)  # each series and variable, and its last time
         self._went_back = self._jumped = False
 
     def new_assembly(self) -> Assembly:
@@ -42,12 +42,13 @@ class RepeatCheck:
         self._measurements += int(np.count_nonzero(rows.values == rows.values))
         if self._reader.times_of_day and len(rows.series):
             slots = 0 if rows.slots is None or self._reader.value is None else rows.slots
-            times = pd.Series(clock.ticks(rows.times), (rows.series.astype(np.int64) << 32) + slots)
-            times = pd.concat([self._latest, times])
-            groups = times.groupby(level=0, sort=False)
-            self._latest, changes = groups.last(), groups.diff()
+            batch = [(rows.series.astype(np.int64) << 32) + slots, clock.ticks(rows.times)]
+            both = np.hstack([self._latest, batch])
+            keys, times = both = both.take(np.argsort(both[0], stable=True), axis=1)
+            same = keys[1:] == keys[:-1]
+            self._latest, changes = both[:, np.append(~same, True)], np.diff(times)[same]
             self._went_back |= bool((changes < 0).any())
-            self._jumped |= bool((changes.abs() > 6 * HOUR).any())
+            self._jumped |= bool((np.abs(changes) > 6 * HOUR).any())
 
     def note_merged(self, assembly: Assembly, series: np.ndarray | None = None) -> bool:
         """Whether these are the first clashes. ``series`` are those that the assembly numbers."""

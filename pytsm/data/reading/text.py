@@ -35,7 +35,7 @@ class BadCell(Exception):
         self.place = place
 
 
-def refuse(bad: np.ndarray, cells: pa.Array, problem: str) -> NoReturn:
+def refuse(bad: np.ndarray | pa.Array, cells: pa.Array, problem: str) -> NoReturn:
     """Complains of the first cell that the mask ``bad`` marks."""
     place = int(np.argmax(bad))
     raise BadCell(place, f"{cells[place].cast(pa.string()).as_py()[:80]!r} {problem}")
