@@ -45,3 +45,18 @@ def pivoted(source):
     if "variable" not in table:
         return table.sort_values(["id", "time"])
     return table.pivot(index=["id", "time"], columns="variable", values="value")
+
+
+def pivoted_by_polars(path):
+    """The same table from Polars, on all cores."""
+    import polars as pl
+
+    if path.suffix == ".csv":
+        names = pl.read_csv(path, n_rows=0).columns
+        kinds = {"id": pl.Categorical, "variable": pl.Categorical, "time": pl.Datetime("us")}
+        table = pl.read_csv(path, schema={name: kinds.get(name, pl.Float32) for name in names})
+    else:
+        table = pl.read_parquet(path)
+    if "variable" in table.columns:
+        table = table.pivot("variable", index=["id", "time"], values="value")
+    return table.sort("id", "time")

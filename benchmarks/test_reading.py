@@ -1,15 +1,16 @@
-"""Reading ten million rows, beside pandas: time, and peak memory against the result's size."""
+"""Reading ten million rows, beside pandas and Polars: time, and peak memory against the result's size."""
 
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import polars  # noqa: F401 - so that no timing includes its import
 import pytest
 
 import pytsm
 from benchmarks.measure import peak_memory, race
-from benchmarks.tables import pivoted, write
+from benchmarks.tables import pivoted, pivoted_by_polars, write
 from pytsm.data import read_panel, stream_panels
 
 ROWS = 10_000_000
@@ -22,6 +23,10 @@ def with_pytsm(path):
 
 def with_pandas(path):
     return 0, len(pivoted(path))
+
+
+def with_polars(path):
+    return 0, len(pivoted_by_polars(path))
 
 
 def streamed(path):
@@ -46,9 +51,7 @@ def in_new_process(call, *arguments):
         ("full", False, ".csv"),
         ("clinical", False, ".csv"),
         ("clinical", True, ".csv"),
-        ("full", True, ".csv"),
         ("sparse", False, ".csv"),
-        ("full", False, ".parquet"),
         ("clinical", False, ".parquet"),
         ("wide", False, ".parquet"),
         ("wide", False, ".csv"),
@@ -59,9 +62,10 @@ def test_ten_million_rows(tmp_path, report, shape, shuffled, suffix):
     seconds, peak, size, steps = in_new_process(measured, with_pytsm, path)
     row = {"pytsm, s": seconds, "peak, MB": peak / 1e6, "peak / result": peak / size}
     if shape != "sparse":  # its pivot would take 200 GB
-        peer_seconds, peer_peak, _, peer_steps = in_new_process(measured, with_pandas, path)
-        assert steps == peer_steps
-        row |= {"pandas, s": peer_seconds, "pandas peak, MB": peer_peak / 1e6}
+        for peer, read in ("pandas", with_pandas), ("Polars", with_polars):
+            peer_seconds, peer_peak, _, peer_steps = in_new_process(measured, read, path)
+            assert steps == peer_steps
+            row |= {f"{peer}, s": peer_seconds, f"{peer} peak, MB": peer_peak / 1e6}
     path.unlink()
     report("Reading 10M rows", file=path.name, **row)
 

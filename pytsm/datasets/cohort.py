@@ -15,6 +15,16 @@ def simulate_visits(n: int = 2000, seed: int = 0) -> tuple[Visits, pd.Series]:
     Nine in ten have the code ``"trigger"`` at one visit. A relapse is likely if that was within
     about 120 days of the last visit, and unlikely otherwise. All other codes are noise. The pace of
     visits differs a hundredfold between patients, so their order says little about their dates.
+
+    Args:
+        n: The number of patients.
+        seed: The same seed gives the same cohort.
+
+    Returns:
+        The Visits, and the outcomes by id.
+
+    Example:
+        >>> visits, relapsed = pytsm.datasets.simulate_visits(500)
     """
     if n < 1:
         raise ValueError(f"n must be at least 1, not {n}")

@@ -32,6 +32,16 @@ def simulate_icu(n: int = 1000, seed: int = 0) -> tuple[Panel, pd.Series]:
     Circulation, breathing and the kidneys each drift over a stay. Death depends on their final
     state and on age. Sicker patients are seen more often, and get more tests of lactate and pH,
     so the gaps are informative. Glucose is noise. Times are hours since admission.
+
+    Args:
+        n: The number of stays.
+        seed: The same seed gives the same cohort.
+
+    Returns:
+        The Panel, and the deaths by id.
+
+    Example:
+        >>> panel, died = pytsm.datasets.simulate_icu(500)
     """
     if n < 1:
         raise ValueError(f"n must be at least 1, not {n}")

@@ -35,6 +35,16 @@ def read_physionet2012(folder: str | os.PathLike[str], name: str = "a") -> tuple
 
     Rows are sorted by RecordID. Times are hours since admission, and each stay has a step at 0.
     -1 becomes missing and repeated measurements are averaged; outliers are left as they are.
+
+    Args:
+        folder: Holds the set and its ``Outcomes-NAME.txt``.
+        name: The set: "a", "b" or "c".
+
+    Returns:
+        The Panel, and the deaths by id.
+
+    Example:
+        >>> panel, died = pytsm.datasets.read_physionet2012("physionet2012", "a")
     """
     folder = Path(folder).expanduser()
     source, outcomes = _find_set(folder, name), folder / f"Outcomes-{name}.txt"

@@ -35,6 +35,20 @@ def simulate_groups(
     A value is its series' own level, a slow drift and noise, with a standard deviation of 1 in
     all. Each group has one variable that moves by ``shift``, up or down, during its own 12 hours.
     Nothing else tells the groups apart, and the outcome depends on the group alone.
+
+    Args:
+        n: The number of series.
+        risks: Each group's chance of the outcome.
+        n_variables: The number of variables.
+        shift: How far a group's own variable moves, in standard deviations.
+        missing: The share of values that are left out.
+        seed: The same seed gives the same cohort.
+
+    Returns:
+        The series, their outcomes, and the truth about their groups.
+
+    Example:
+        >>> cohort = pytsm.datasets.simulate_groups(300)
     """
     risk = np.asarray(risks, float)
     if risk.ndim != 1 or not 1 <= len(risk) <= n_variables or not np.all((risk >= 0) & (risk <= 1)):

@@ -42,10 +42,18 @@ class NearestValues(NamedTuple):
 def fill(X: Any, method: Method = "mean") -> Any:
     """A copy of a table or Panel with its gaps filled.
 
-    ``"mean"`` and ``"median"`` are each column's; categories take the commonest. ``"last"`` carries
-    a series' last value forward. ``"linear"`` interpolates in time, and holds the first and last
-    values beyond them. Where those two have nothing to go on, they take the mean. A table is one
-    series, with its rows evenly spaced.
+    Args:
+        X: A table, an array or a Panel. A table is one series, with its rows evenly spaced.
+        method: ``"mean"`` and ``"median"`` are each column's; categories take the commonest.
+            ``"last"`` carries a series' last value forward. ``"linear"`` interpolates in time,
+            and holds the first and last values beyond them. Where those two have no value to
+            start from, they take the mean.
+
+    Returns:
+        The filled copy, of the type of ``X``.
+
+    Example:
+        >>> filled = pytsm.missingness.fill(panel, "last")
     """
     if method not in ("mean", "median", "last", "linear"):
         raise ValueError(f"method must be 'mean', 'median', 'last' or 'linear', not {method!r}")

@@ -51,6 +51,13 @@ def hide(
         mechanism: ``"mcar"`` hides completely at random. ``"mar"`` hides at random given the
             columns ``given`` (by default a random quarter), which stay whole. ``"mnar"`` hides a
             column's high values more often. ``"block"`` hides runs of ``block_size`` rows or steps.
+        random_state: The same seed hides the same cells.
+
+    Returns:
+        The copy, of the type of ``X``.
+
+    Example:
+        >>> hidden = pytsm.missingness.hide(table, 0.2, random_state=0)
     """
     if not 0 <= rate <= 1:
         raise ValueError(f"rate must lie between 0 and 1, not {rate}")

@@ -34,9 +34,19 @@ def aligned(truth: TableView, other: TableView) -> np.ndarray:
 def score(truth: Any, hidden: Any, filled: Any, scale: Scale = "minmax") -> pd.Series:
     """The errors of ``filled`` on the cells that ``truth`` has and ``hidden`` lacks.
 
-    ``rmse`` and ``mae`` cover the numeric columns, each divided by its range in ``truth``
-    (``"minmax"``), its standard deviation (``"standard"``) or nothing. With categorical columns,
-    ``error_rate`` is the share of wrong classes.
+    Args:
+        truth: The table or Panel before values were hidden.
+        hidden: The same with more gaps, as :func:`hide` gives it.
+        filled: ``hidden`` after imputation.
+        scale: Divides each numeric column by its range in ``truth`` (``"minmax"``), by its
+            standard deviation (``"standard"``), or by nothing (None).
+
+    Returns:
+        ``rmse`` and ``mae`` over the numeric columns. With categorical columns, also
+        ``error_rate``, the share of wrong classes.
+
+    Example:
+        >>> pytsm.missingness.score(table, hidden, imputer.transform(hidden))["rmse"]
     """
     if scale not in ("minmax", "standard", None):
         raise ValueError(f"scale must be 'minmax', 'standard' or None, not {scale!r}")
@@ -74,7 +84,18 @@ def score(truth: Any, hidden: Any, filled: Any, scale: Scale = "minmax") -> pd.S
 def compare(
     truth: Any, hidden: Any, fills: dict[str, Any] | None = None, scale: Scale = "minmax"
 ) -> pd.DataFrame:
-    """A table of :func:`score` for each of ``{name: filled}``, and for the simple fills."""
+    """Scores several imputations beside the simple fills.
+
+    Args:
+        truth: As for :func:`score`, like ``hidden`` and ``scale``.
+        fills: Each method's name, and ``hidden`` as that method filled it.
+
+    Returns:
+        A table with a row of errors for each method.
+
+    Example:
+        >>> pytsm.missingness.compare(table, hidden, {"gain": imputer.transform(hidden)})
+    """
     methods: list[Method] = ["mean", "median"]
     if TableView(hidden, "hidden").panel is not None:
         methods += ["last", "linear"]

@@ -299,3 +299,16 @@ def test_ids_and_codes_stay_as_they_were_typed(file):
     assert read_labels(file(lines("id,y / 1,sick / 2,NA / 3,well"))).index.tolist() == [1, 3]
     panel = read_panel(file(lines("id,time,x,region / 1,0,1,NA / 2,0,1,EU")), static=["region"])
     assert panel.static_names == ("region=EU", "region=NA")
+
+
+def test_an_hour_that_came_twice_is_not_averaged():
+    with pytest.raises(ValueError, match="daylight saving"):
+        times_of(["2024-10-27 01:00", "2024-10-27 02:00", "2024-10-27 02:00"])
+    assert len(times_of(["2024-10-20 02:00", "2024-10-20 02:00"])) == 1
+
+
+def test_a_row_of_totals_is_no_series(file):
+    path = file(lines("id,x / a,1 / a,2 / Total,3"))
+    with pytest.raises(ValueError, match=r"totals.*ids="):
+        read_panel(path, time=None)
+    assert read_panel(path, time=None, ids=["a"]).values.tolist() == [[1], [2]]

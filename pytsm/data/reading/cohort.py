@@ -14,6 +14,7 @@ from pytsm.data.reading.dates import Times
 from pytsm.data.reading.ids import Numbering, id_array, is_typed_text
 
 NO_ID, OUTSIDE = -1, -2  # in place of a row's series
+TOTALS = "total", "totals", "grand total", "sum"
 
 
 class Cohort:
@@ -62,9 +63,15 @@ class Cohort:
             return times
         return self._origin.subtract(cursor, self.column, times, needed)
 
-    def ids(self) -> np.ndarray:
+    def ids(self, has_times: bool) -> np.ndarray:
+        """Where rows have times, a row of totals lacks one, and so never becomes a series."""
         keys = self._numbering.keys()
         own, outside = keys[: len(self)], keys[len(self) :]
+        if not has_times and self._size is None and own[-1].lower() in TOTALS:
+            raise ValueError(
+                f"the last id, {own[-1]!r}, looks like a row of totals; remove that row, or list "
+                "the series with ids="
+            )
         if outside:  # a series without rows is fine, unless its id is just spelled another way
             unpadded = {key.lstrip("0") for key in outside}
             empty = [own[place] for place in np.flatnonzero(~self._has_rows)]

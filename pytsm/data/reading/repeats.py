@@ -98,6 +98,15 @@ class RepeatCheck:
             )
         if column is not None:
             self._refuse_unused(column, merged, TO_MERGE)
+        if (
+            reader.zone is None
+            and reader.time_type == "M8[ns]"
+            and _clocks_go_back(clashes["time"])
+        ):
+            raise ValueError(
+                f"{reader.tables[0].name} holds {merged}, all in a night when daylight saving may "
+                f"end and an hour comes twice; add each time's UTC offset. {TO_MERGE}"
+            )
         if steps.sum() > MOST_ROWS and clashes["rows"].sum() > MOST_SHARE * measurements:
             raise ValueError(
                 f"{reader.tables[0].name}: {steps.sum():,} rows hold {merged}; check that id= and "
@@ -149,3 +158,12 @@ class RepeatCheck:
         unused = [name for name in unused if name not in used and first.header.count(name) == 1]
         sample = next(first.batches(unused, 512), []) if unused else []
         return [name for name, cells in zip(unused, sample, strict=False) if look_like_times(cells)]
+
+
+def _clocks_go_back(ticks: pd.Series) -> bool:
+    """Whether all these times lie in the small hours of Sundays on which some countries do that."""
+    times = pd.DatetimeIndex(ticks.to_numpy().view("M8[ns]"))
+    europe = (times.month == 10) & (times.day >= 25)
+    america_or_australia = times.month.isin([4, 11]) & (times.day <= 7)
+    night = (times.dayofweek == 6) & times.hour.isin([1, 2, 3])
+    return bool(np.all(night & (europe | america_or_australia)))

@@ -246,7 +246,7 @@ class RowReader:
     def ids(self) -> np.ndarray:
         if not len(self._cohort):
             raise ValueError(f"{self.tables[0].name} has no rows of data")
-        return self._cohort.ids()
+        return self._cohort.ids(has_times=bool(self.time))
 
     def variables(self) -> tuple[tuple[str, ...], np.ndarray]:
         """Their names, and the place among them of each slot or column that ``read`` gave."""
