@@ -1,4 +1,4 @@
-"""Reading ten million rows, beside pandas and Polars: time, and peak memory against the result's size."""
+"""Reading ten million rows, beside pandas and Polars: time and peak memory."""
 
 import multiprocessing
 import time

@@ -15,12 +15,12 @@ from benchmarks.measure import peak_memory, race, seconds_of
 pytest.importorskip("faiss")
 pytest.importorskip("pypots")
 
-from benchmarks.wide import attention, estimators, files, history, index, layers, rows
+from benchmarks.wide import attention, estimators, events, files, history, index, layers, rows
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CASES = [
     pytest.param(job, size, shape, method, id=f"{job.__name__}-{size}-{shape}-{method}")
-    for module in (layers, attention, index, history, estimators, rows, files)
+    for module in (layers, attention, index, history, estimators, rows, files, events)
     for job in module.JOBS
     for size, shape in job.shapes()
     for method in job.methods()

@@ -42,6 +42,7 @@ class Panel(Sequences):
 
     Attributes:
         variables: The names of what was measured.
+        occurrences: The variables that only say that a code occurred.
         ids, lengths: Each row's series, and its number of steps.
 
     Example:
@@ -50,7 +51,7 @@ class Panel(Sequences):
     """
 
     variables: tuple[str, ...]
-    occurrences: frozenset[str] = frozenset()  # the variables that only say that a code occurred
+    occurrences: frozenset[str] = frozenset()
 
     @classmethod
     def from_array(

@@ -44,7 +44,7 @@ def test_an_origin_among_numbers_and_zones(file):
     ("options", "message"),
     [
         ({"ids": [7, 8], "origin": ADMITTED[:1]}, "line 6.*'8' has no time in origin"),
-        ({"ids": [7], "origin": ADMITTED.reset_index(drop=True)}, "row numbers"),
+        ({"ids": [7], "origin": pd.Series([ADMITTED[7]] * 9)}, "row numbers"),
         ({"ids": [7], "origin": ADMITTED.set_axis([7, 7, 3])}, "id 7 two times"),
         ({"ids": [7], "origin": pd.Series({7: 1.0})}, "origin does not fit"),
         ({"ids": [7], "origin": pd.Series({7: pd.Timestamp("1700")})}, "292 years"),

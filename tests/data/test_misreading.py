@@ -48,6 +48,8 @@ def test_a_date_and_a_clock_time_in_two_columns(file, read):
     path = file(lines("Date,Time,co / 2024-03-13,08:00,1 / 2024-03-14,09:00,2"))
     with pytest.raises(ValueError, match="unused column 'Date'"):
         read(path, id=None, columns=["co"])
+    with pytest.raises(ValueError, match="unused column 'Date'"):
+        read_visits(path, id=None, code="co")
 
 
 @pytest.mark.parametrize("clock", [datetime.time(8, 30), pd.Timedelta("8.5h"), "8:30 am"])
@@ -106,6 +108,7 @@ def times_of(cells, **options):
         (["Sunday, September 1st, 2024 at 9:30 p.m."], {}, "2024-09-01T21:30"),
         (["13.03.2024", "13.03.2024 24:00"], {}, "2024-03-14"),
         (["13/03/2024 08:00:00,25 GMT-0330"], {}, "2024-03-13T11:30:00.25"),
+        (["2024 3 13 8"], {}, "2024-03-13T08"),
         (["20240313T0830"], {}, "2024-03-13T08:30"),
         (["01/01/2024 08:00"], {}, "2024-01-01T08:00"),
         ([1710316800], {"time_format": "unix"}, "2024-03-13T08:00"),
@@ -218,7 +221,7 @@ def test_spellings_of_one_name(file):
 
 
 def test_no_header_and_spaces(file):
-    for text in "112 / 98 / 69", "p1,0,60 / p2,1,61", "2024-01-01,5 / 2024-01-02,6":
+    for text in "112 / 98 / 69", "p1,a,60 / p2,b,61", "2024-01-01,5 / 2024-01-02,6":
         with pytest.raises(ValueError, match="header="):
             read_table(file(lines(text)))
     path, steps = file(lines("112 / 98 / 69")), {"id": None, "time": None}

@@ -79,3 +79,9 @@ def test_rows_out_of_order_are_refused_for_windows_only():
         list(stream_panels(frame, size=3, chunk_rows=5))
     (whole,) = stream_panels(frame, chunk_rows=5)
     assert whole.times.tolist() == list(range(20))
+
+
+def test_windows_three_centuries_apart():
+    frame = pd.DataFrame({"id": 1, "time": ["1804-01-01", "2104-01-01", "2104-06-01"], "x": 1.0})
+    stream = stream_panels(frame, size="30D", chunk_rows=1)
+    assert rows(stream) == rows([read_panel(frame).windows("30D")]) and len(rows(stream)) == 3

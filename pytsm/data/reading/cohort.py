@@ -72,6 +72,12 @@ class Cohort:
                 f"the last id, {own[-1]!r}, looks like a row of totals; remove that row, or list "
                 "the series with ids="
             )
+        rows = None if self._origin is None else self._origin.row_numbers
+        if rows is not None and set(keys) != set(map(str, rows)):
+            raise ValueError(
+                "origin's index looks like pandas' row numbers, not like ids; use set_index(the "
+                "column of ids), or origin.rename_axis('id') if these are the ids"
+            )
         if outside:  # a series without rows is fine, unless its id is just spelled another way
             unpadded = {key.lstrip("0") for key in outside}
             empty = [own[place] for place in np.flatnonzero(~self._has_rows)]
@@ -90,11 +96,9 @@ class _Origin:
             raise TypeError(
                 f"origin must be a pandas Series of times by id, not {type(origin).__name__}"
             )
-        if isinstance(origin.index, pd.RangeIndex) and origin.index.name is None:
-            raise ValueError(
-                "origin's index looks like pandas' row numbers, not like ids; use set_index(the "
-                "column of ids), or origin.rename_axis('id') if these are the ids"
-            )
+        rows = pd.RangeIndex(len(origin))
+        # pandas' default index holds ids only if the source's ids are just those numbers.
+        self.row_numbers = rows if origin.index.name is None and origin.index.equals(rows) else None
         origin = origin.dropna()
         origin = origin[~pd.MultiIndex.from_arrays([origin.index, origin]).duplicated()]
         self._given, self._numbering = origin, Numbering()

@@ -37,6 +37,7 @@ DURATION = (
 )
 COMPACT_DATE = r"(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(\d{4}|\d{6})?"
 SYMMETRIC = re.compile(r"0?(\d+) 0?\1 \d{4}")  # such as 1 January, which is the same either way
+DIGITS_OF_A_DATE = r"\d+\. ?\d+\. ?\d|\d{8} |\d{4} \d\d? "  # and so not of one number
 FAR_YEAR = r"(\w+\W+\w+\W+)?(0\d|1[0-5]|2[3-9]|[3-9]\d)\d\d(\W.*)?"
 NOT_A_TIME = (
     "is not a time like the others; correct it, or describe the column with time_format=, "
@@ -239,7 +240,7 @@ def kind_of(cells: pa.Array) -> str | None:
     first = spelled[0].as_py()
     if re.match(DURATION, first):
         return "duration"
-    if text.matches(spelled, COMPACT_DATE).all() or re.match(r"\d+\. ?\d+\. ?\d|\d{8} ", first):
+    if text.matches(spelled, COMPACT_DATE).all() or re.match(DIGITS_OF_A_DATE, first):
         return "date"
     return "number" if re.fullmatch(r"[-+]?[\d.,' ]*\d(e[-+]?\d+)?", first) else "date"
 

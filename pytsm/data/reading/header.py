@@ -79,6 +79,11 @@ def _records(lines: list[str], separator: str) -> Iterator[TextRow]:
         yield from (TextRow(reader.line_num, cells) for cells in reader if is_filled(cells))
 
 
+def _numerals(row: TextRow) -> set[int]:
+    """The places of a row's numbers and dates."""
+    return {at for at, cell in enumerate(row.cells) if NUMERAL.fullmatch(cell)}
+
+
 def _usual_width(records: list[TextRow]) -> int:
     return Counter(len(row.cells) for row in records).most_common(1)[0][0] if records else 0
 
@@ -121,7 +126,9 @@ def _likely_header(records: list[TextRow]) -> TextRow | None:
             first = int(numerals[0]) if len(numerals) > 1 and numerals[0].isdecimal() else -1
             counts_up = numerals == [str(first + step) for step in range(len(numerals))]
             is_names = counts_up and (first == 0 or first >= 1000) and record is records[0]
-            return record if is_names or 2 * len(numerals) <= len(used) else None
+            numeric = _numerals(records[-1])
+            is_data = 2 * len(numerals) > len(used) or (numeric and numeric <= _numerals(record))
+            return record if is_names or not is_data else None
     return None
 
 
@@ -140,13 +147,10 @@ def _unit_rows(body: list[TextRow]) -> list[TextRow]:
     def words(row: TextRow) -> set[int]:
         return {at for at, cell in enumerate(row.cells) if cell.strip().lower() not in BLANK}
 
-    def numerals(row: TextRow) -> set[int]:
-        return {at for at, cell in enumerate(row.cells) if NUMERAL.fullmatch(cell)}
-
-    count = next((at for at, row in enumerate(body[: MOST_UNIT_ROWS + 1]) if numerals(row)), 0)
+    count = next((at for at, row in enumerate(body[: MOST_UNIT_ROWS + 1]) if _numerals(row)), 0)
     if not count:
         return []
-    numeric = set().union(*map(numerals, body[count:]))
+    numeric = set().union(*map(_numerals, body[count:]))
     textual = set().union(*(words(row) for row in body[count:])) - numeric
     are_units = len(numeric) > 1 and not any(words(row) & textual for row in body[:count])
     return body[:count] if are_units and words(body[0]) else []

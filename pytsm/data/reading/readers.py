@@ -101,7 +101,7 @@ def read_visits(
         >>> visits = pytsm.read_visits("claims.csv", "patient", "date", "diagnosis")
     """
     reader = RowReader(source, id, time, code, None, None, occurrences=True, **options)
-    return assemble(Visits, reader, "mean")
+    return assemble(Visits, reader, repeats=None)
 
 
 def check_layout(variable: str | None, value: str | None) -> None:

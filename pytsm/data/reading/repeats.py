@@ -165,5 +165,5 @@ def _clocks_go_back(ticks: pd.Series) -> bool:
     times = pd.DatetimeIndex(ticks.to_numpy().view("M8[ns]"))
     europe = (times.month == 10) & (times.day >= 25)
     america_or_australia = times.month.isin([4, 11]) & (times.day <= 7)
-    night = (times.dayofweek == 6) & times.hour.isin([1, 2, 3])
+    night = (times.day_of_week == 6) & times.hour.isin([1, 2, 3])
     return bool(np.all(night & (europe | america_or_australia)))

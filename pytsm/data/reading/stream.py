@@ -1,5 +1,6 @@
 """Reads a history larger than memory as a sequence of Panels."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -145,6 +146,11 @@ class PanelStream:
         )
 
 
+def _units_between(earlier: np.ndarray, later: np.ndarray, unit: int) -> np.ndarray:
+    """``(later - earlier) // unit``, whose difference may not fit 64 bits."""
+    return later // unit - earlier // unit - (later % unit < earlier % unit)
+
+
 def _reached(rows: NumberedRows, series: np.ndarray, since: np.ndarray) -> np.ndarray:
     return clock.ticks(rows.times) >= since[np.searchsorted(series, rows.series)]
 
@@ -179,10 +185,14 @@ class _Cutter:
         size, stride, timed = window_shape(self._size, self._stride, panel.starts)
         if timed:
             origins = np.where(self._begun[series], resume, starts)
-            elapsed = clock.ticks(panel.times) - np.repeat(origins, lengths)
-            rows, skips, counts = windows.by_duration(elapsed, lengths, size, stride)
+            unit = math.gcd(size, stride)
+            elapsed = _units_between(np.repeat(origins, lengths), clock.ticks(panel.times), unit)
+            rows, skips, counts = windows.by_duration(
+                elapsed, lengths, size // unit, stride // unit
+            )
             spans = [part[skips + counts <= settled[rows]] for part in (rows, skips, counts)]
-            resume = origins + stride * np.maximum((ends - origins - size) // stride + 1, 0)
+            beyond_first = _units_between(origins, ends, unit) - size // unit
+            resume = origins + stride * np.maximum(beyond_first // (stride // unit) + 1, 0)
             since = np.minimum(resume, ends)
         else:
             rows, skips, counts = windows.by_steps(settled - resume, size, stride)
