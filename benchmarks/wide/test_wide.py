@@ -15,12 +15,22 @@ from benchmarks.measure import peak_memory, race, seconds_of
 pytest.importorskip("faiss")
 pytest.importorskip("pypots")
 
-from benchmarks.wide import attention, estimators, events, files, history, index, layers, rows
+from benchmarks.wide import (
+    attention,
+    commands,
+    estimators,
+    events,
+    files,
+    history,
+    index,
+    layers,
+    rows,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 CASES = [
     pytest.param(job, size, shape, method, id=f"{job.__name__}-{size}-{shape}-{method}")
-    for module in (layers, attention, index, history, estimators, rows, files, events)
+    for module in (layers, attention, index, history, estimators, rows, files, events, commands)
     for job in module.JOBS
     for size, shape in job.shapes()
     for method in job.methods()
@@ -58,7 +68,7 @@ def timed(benchmark, calls):
 @pytest.mark.parametrize(("job", "size", "shape", "method"), CASES)
 def test_wide(benchmark, report, prepared, job, size, shape, method):
     calls = getattr(prepared(job, shape), method)()
-    if job is files.Commands:
+    if job is commands.Commands:
         peak = benchmark.pedantic(calls["pytsm"])
         seconds = {"pytsm": benchmark.stats["median"]}
     else:

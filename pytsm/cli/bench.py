@@ -23,6 +23,7 @@ KERNELS = ("grud", "search", "attention", "least-squares")
 _PEERS = {"grud": "pypots", "search": "faiss"}
 _CLASSIFIERS = ("classifier", "classifier encoder=summary", "grud", "hitanet")
 _REGRESSORS = ("regressor", "regressor encoder=summary", "regressor trees=false")
+_MOST_CLASSES = 20  # more whole numbers than this are taken for amounts, unless -m says otherwise
 _SHOWN_METRICS = ("auroc", "auprc", "brier", "accuracy", "mae", "rmse", "r2", "pinball", "coverage")
 
 
@@ -131,10 +132,11 @@ def _contender(text: str, settings: list[str] | None, seed: int, device: str) ->
 
 
 def _are_amounts(y: "pd.DataFrame") -> bool:
-    """Whether the labels are numbers that cannot be classes."""
+    """Whether the labels are numbers that do not look like classes."""
     numbers = y.select_dtypes("number").stack().dropna()
-    could_be_classes = numbers.isin([0, 1]) if y.shape[1] > 1 else numbers % 1 == 0
-    return not could_be_classes.all()
+    if y.shape[1] > 1:
+        return not numbers.isin([0, 1]).all()
+    return bool((numbers % 1).any()) or numbers.nunique() > _MOST_CLASSES
 
 
 def _line_for_each_model(table: "pd.DataFrame") -> "pd.DataFrame":

@@ -120,7 +120,7 @@ class Cutting:
             if left_out := int((~ids_among(added.ids, series)).sum()):
                 warn(f"{left_out:,} ids of {file} are not in DATA; --join-how outer keeps them")
         if self.bin:
-            span = _on_clock(self.bin, series)
+            span = on_clock(self.bin, series)
             clock.duration_ticks(span, series[:0].times, "bin")
             series = series.bin(span, str(self.bin_how or "mean"))
         return series
@@ -129,11 +129,11 @@ class Cutting:
         """The rows as of these ``pairs`` of id and time, or as of the times of the options."""
         import numpy as np
 
-        lookback = _on_clock(self.lookback, series) if self.lookback else None
+        lookback = on_clock(self.lookback, series) if self.lookback else None
         if pairs is not None:
             return series.at(pairs.get_level_values(0), pairs.get_level_values(1), lookback)
         if self.at:
-            times = [_on_clock(time, series) for time in self.at]
+            times = [on_clock(time, series) for time in self.at]
             return series.at(np.repeat(series.ids, len(times)), times * len(series), lookback)
         if self.each_step:
             return series.each_step(lookback)
@@ -156,7 +156,7 @@ def warn(message: str) -> None:
     warnings.warn(message, stacklevel=2)
 
 
-def _on_clock(text: str, series: "Sequences") -> float | str:
+def on_clock(text: str, series: "Sequences") -> float | str:
     """A time or a span: a number if the series' times are numbers, and otherwise its text."""
     try:
         return text if series.has_datetimes else int(text) if text.isdecimal() else float(text)

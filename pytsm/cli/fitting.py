@@ -99,7 +99,8 @@ def fit(
         source.remember_in(estimator, rows)
 
     if models.is_first_process():  # under torchrun all processes hold the same model
-        estimator.set_params(verbose=None).save(output)
+        estimator.set_params(verbose=None, **({"warm_start": False} if warm_start else {}))
+        estimator.save(output)
         save_plot(plot, lambda: pytsm.plot.training(estimator))
         say(f"Saved {output}", quiet)
 

@@ -11,6 +11,7 @@ from pytsm.cli.arguments import unlisted
 # Python's keywords whose option has another name.
 _RENAMED = {
     "size": "window",
+    "windows": "spans",
     "sample_weight": "weights",
     "eval_set": "validation",
     "n_bootstrap": "bootstrap",
@@ -22,6 +23,7 @@ _PHRASES = {
     r"^y has several columns, (.*)": r"there are several label columns, \1. Choose with --label, "
     "name a column of prediction times with --label-time, or pass --model regressor",
     r"^y\b": "the label",
+    r"^times holds": "the prediction times hold",
     r"(^|\bin )X\b": r"\1the data",
     r"use a Regressor": "pass --model regressor",
     r"Leave it out when you read the data": "Leave it out with --ignore",

@@ -50,6 +50,7 @@ class RowSource:
     label_names: list[str]
     time_flags: list[str]  # those by which the user set prediction times in this command
     inputs: list[str] | None = None  # of the fitted model, if there is one
+    labels_had_times: bool = False  # when they were last read, or when the model was fitted
 
     @classmethod
     def of(
@@ -61,7 +62,7 @@ class RowSource:
         if model is None:
             return cls(reading, cutting, labelling, names, flags)
         hidden = listed(getattr(model, "reading_", {}).get("label"))
-        before = getattr(model, "labelling_", {"names": hidden, "time": None})
+        before = getattr(model, "labelling_", {"names": hidden, "time": None, "has_times": False})
         static = [name.partition("=")[0] for name in model.scaling_.static_names]
         inputs = [*model.scaling_.variables, *static]
         reading = reading.as_for(model)
@@ -69,7 +70,9 @@ class RowSource:
         if not labelling.label_time:
             labelling = replace(labelling, label_time=before["time"])
         names = names or before["names"]
-        return cls(reading, cutting.as_for(model), labelling, names, flags, inputs)
+        return cls(
+            reading, cutting.as_for(model), labelling, names, flags, inputs, before["has_times"]
+        )
 
     def of_other_data(self, options: str, labelling: Labelling) -> Self:
         """The same way to read, but for these ``options`` of reading and these labels."""
@@ -86,7 +89,11 @@ class RowSource:
     def remember_in(self, model: Any, rows: ModelRows) -> None:
         model.reading_ = self.reading.remembered()
         model.cutting_ = self.cutting.remembered(rows.X)
-        model.labelling_ = {"names": self.label_names, "time": self.labelling.label_time}
+        model.labelling_ = {
+            "names": self.label_names,
+            "time": self.labelling.label_time,
+            "has_times": self.labels_had_times,
+        }
 
     def unlabelled(self, data: list[str]) -> ModelRows:
         """Every series gets a line, or every line of ``--at-file`` does."""
@@ -119,11 +126,14 @@ class RowSource:
         is_meds = self.reading.is_meds(data)  # which also settles the name of the ids
         table = self.labelling.table(self.reading, data)
         y = self.labelling.read(table, self.label_names, weighting.columns, self.cutting.each_step)
-        self.label_names, has_times = list(y.columns), y.index.nlevels == 2
+        times_are_meant = not self.label_names or self.labels_had_times or self.time_flags
+        times_are_meant = times_are_meant or self.labelling.label_time or is_meds
+        has_times = y.index.nlevels == 2
+        self.label_names, self.labels_had_times = list(y.columns), has_times
         # With times of their own, labels may be the future of an input that has their name.
         self._hide(weighting.columns, label_is_input or (has_times and not table.is_data))
         if has_times:
-            rows, y = self._at_labels(data, y)
+            rows, y = self._at_labels(data, y, bool(times_are_meant))
         else:
             rows = self.unlabelled(data)
             y = label_table(rows.X, y, "the table of labels")
@@ -146,7 +156,9 @@ class RowSource:
             inputs = labels if keep_labels else []
         reading.label = unlisted(dict.fromkeys(without(hidden, inputs)))
 
-    def _at_labels(self, data: list[str], y: "pd.DataFrame") -> tuple[ModelRows, "pd.DataFrame"]:
+    def _at_labels(
+        self, data: list[str], y: "pd.DataFrame", times_are_meant: bool
+    ) -> tuple[ModelRows, "pd.DataFrame"]:
         """A row for each label whose series is in the data, and those labels."""
         if others := [flag for flag in self.time_flags if flag != "--each-step"]:
             raise BadParameter(
@@ -157,6 +169,12 @@ class RowSource:
         is_part = self.reading.split or self.reading.ids  # so other series are left out on purpose
         y = y[_in_data(y.index, series, "the labels", warns=not is_part)]
         X = self._cut(series, y.index)
+        if not times_are_meant and _could_be_outcome_times(X, series):
+            raise ValueError(
+                "each label's time comes after its whole series, so it may tell when the outcome "
+                "happened, which a model must not see. Pass --label-time none to ignore these "
+                "times, or name their column with --label-time if they are prediction times"
+            )
         if self.cutting.each_step and (steps := series.lengths.sum() - len(X)) > 0:
             warn(f"{steps:,} steps have no label, and are not predicted")
         elif unlabelled := len(series) - len(set(X.groups.tolist())):
@@ -185,6 +203,19 @@ class RowSource:
             raise ValueError(f"the time {times[0]} is not of the kind that --origin holds")
         own = origins.array[find_ids(ids, origins.index, "--origin")]
         return pd.MultiIndex.from_arrays([ids, times - own])
+
+
+def _could_be_outcome_times(X: "Sequences", series: "Sequences") -> bool:
+    """Whether each series has one row, whose time differs from others' and cuts nothing off."""
+    import numpy as np
+
+    assert X.prediction_times is not None
+    once = len(np.unique(X.groups)) == len(X) and len(np.unique(X.prediction_times)) > 1
+    return (
+        once
+        and bool(X.waits.any())
+        and np.array_equal(X.ends, series.by_id(X.ids).ends, equal_nan=True)
+    )
 
 
 def _allowing_gaps(table: "pd.DataFrame") -> "pd.DataFrame":

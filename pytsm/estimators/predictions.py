@@ -123,6 +123,8 @@ def predictions_by_name(
         values = as_numbers(label_table(X, models[name], f"models[{name!r}]"))
         task = example.task if example else _task_of_numbers(values, labels)
         made[name] = _of_numbers(values, task, labels, positive)
+    if len({each.are_probabilities for each in made.values()}) > 1:
+        raise ValueError("classifiers and regressors have different scores; give each kind alone")
     return {name: made[name] for name in models}
 
 

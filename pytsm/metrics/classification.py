@@ -48,8 +48,9 @@ def positive_place(positive: object, classes: np.ndarray) -> int:
     values = classes.tolist()
     if positive in values:
         return values.index(positive)
-    spellings = [names.fold(value) for value in values]
-    for text in (names.fold(positive), f"{positive}.0"):
+    spellings, given = [names.fold(value) for value in values], names.fold(positive)
+    # A file's true and false may have been read as numbers, and its 1 as 1.0.
+    for text in (given, {"true": "1", "false": "0"}.get(given), f"{given}.0"):
         if text in spellings:
             return spellings.index(text)
     raise ValueError(f"positive={positive!r} is not among the classes {names.preview(values)}")

@@ -62,7 +62,8 @@ def explanation(
     shown = table.assign(place=totals.index.get_indexer(table["variable"])).query("place >= 0")
     _draw_measurements(timeline, shown)
     name = f"id {X.ids[row]}" if hasattr(X, "ids") else f"row {row}"
-    explained = "".join(f" of {value}" for value in table["target"][:1])
+    kind = "class " if isinstance(model.task_, Classes) else ""
+    explained = "".join(f" of {kind}{value}" for value in table["target"][:1])
     title = f"What raised (orange) and lowered (blue) the prediction{explained} for {name}"
     figure.suptitle(style.text(title), size=11)
     return figure

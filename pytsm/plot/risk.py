@@ -90,9 +90,6 @@ def performance(
     weights = np.ones(len(labels)) if weights is None else weights
     predictions = predictions_by_name(named_models(model), X, labels, positive)
     positive = shared_positive(predictions, labels, positive)
-    kinds = {each.are_probabilities for each in predictions.values()}
-    if len(kinds) > 1:
-        raise ValueError("classifiers and regressors cannot share a picture; draw each kind alone")
     curves = []
     for name, each in predictions.items():
         truth, place = each.truth(labels), each.positive(labels, positive)
@@ -106,7 +103,8 @@ def performance(
             title = f"{name}, " * (len(predictions) > 1) + each.names[column]
             cells = known, column
             curves.append(_Curve(style.text(title), truth[cells], values[cells], weights[known]))
-    return _roc_and_calibration(curves) if kinds == {True} else _against_truth(curves)
+    are_probabilities = all(each.are_probabilities for each in predictions.values())
+    return _roc_and_calibration(curves) if are_probabilities else _against_truth(curves)
 
 
 def _commonest(truth: np.ndarray, columns: np.ndarray) -> np.ndarray:

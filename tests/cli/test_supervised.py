@@ -113,6 +113,14 @@ def test_labels_with_times_may_be_the_future_of_an_input(panel, y):
     refused("evaluate m wide.csv --labels cases.csv --at 3", 2, "--label-time none")
 
 
+def test_the_time_of_an_outcome_is_not_taken_for_a_prediction_time(cohort, panel, y):
+    cohort[1].assign(time=200 - 100 * cohort[1]["sick"]).to_csv("survival.csv", index=False)
+    refused(f"{FIT} --labels survival.csv --label sick", 1, "--label-time none")
+    run(f"{FIT} --labels survival.csv --label sick --label-time none")
+    assert_fitted_as(classifier().fit(panel, y), panel)
+    assert run("evaluate m wide.csv --labels survival.csv").out.startswith("metric,value")
+
+
 def test_a_label_at_each_step(cohort, panel):
     steps = cohort[0].assign(
         alarm=lambda t: (t["time"] > 3).astype(int), weight=lambda t: t["time"]

@@ -73,6 +73,8 @@ def on_each_rank(folder):
     np.testing.assert_array_equal(*distributed.gathered(hourly.predict(steps)))
     os.chdir(folder)
     run(f"fit wide.csv --labels labels.csv {QUICK} --set n_members=1 -o m")
+    by_step = "--label a --each-step -m regressor --groups sick --labels steps.csv"
+    run(f"fit wide.csv {by_step} {QUICK} --set n_members=1 --set max_epochs=1 -o steps{rank}")
 
     with pytest.raises(ValueError, match="different data"):
         small().fit(PANEL[rank * 50 :][:50], Y[:50])
@@ -87,7 +89,8 @@ def on_each_rank(folder):
 def test_two_ranks_under_torchrun(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")  # see loopback_store
-    write_cohort(tmp_path)
+    wide, labels = write_cohort(tmp_path)
+    wide.merge(labels).assign(a=wide["time"]).to_csv(tmp_path / "steps.csv", index=False)
     rendezvous = [
         "--rdzv-backend=c10d",
         f"--rdzv-endpoint={tmp_path}/store",
@@ -100,6 +103,7 @@ def test_two_ranks_under_torchrun(tmp_path, monkeypatch):
     first, second = (pytsm.load(tmp_path / rank) for rank in "01")
     np.testing.assert_array_equal(first.predict_proba(PANEL), second.predict_proba(PANEL))
     assert pytsm.load(tmp_path / "m").history_
+    assert pytsm.load(tmp_path / "steps0").history_ and not (tmp_path / "steps1").exists()
     assert first.history_ == second.history_
     assert first.score(*small_cohort(200, seed=1)) > 0.85
 
