@@ -22,6 +22,13 @@ def race(benchmark, contenders, seconds=0.3, turns=3):
     return medians
 
 
+def keep_freed_memory():
+    """Stops glibc handing memory back, whose page faults would slow most what allocates most."""
+    trim_threshold, most_mappings = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX
+    ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+    ctypes.CDLL(None).mallopt(most_mappings, 0)
+
+
 def seconds_of(call):
     start = time.perf_counter()
     call()

@@ -2,12 +2,14 @@
 
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
 
 import pytsm
-from benchmarks.measure import race
+from benchmarks.grud_inputs import ragged_peers, wide_batch, wide_records
+from benchmarks.measure import keep_freed_memory, race
 from pytsm.ops import backends
 from pytsm.ops.grud import Inputs, grud
 from pytsm.timing import dense, pypots_grud, series, training_step
@@ -15,6 +17,7 @@ from pytsm.timing import dense, pypots_grud, series, training_step
 # batch, steps, variables, hidden
 SHAPES = [
     (1, 48, 37, 64),
+    (32, 48, 37, 32),
     (32, 48, 37, 64),
     (64, 200, 37, 64),
     (128, 48, 37, 128),
@@ -36,6 +39,11 @@ LARGE_SHAPES = [
     (32, 480, 37, 64),
 ]
 FAST_SETS = backends.instruction_sets()[:0:-1] or backends.instruction_sets()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def without_page_faults():
+    keep_freed_memory()
 
 
 def peak_flops(instruction_set):
@@ -61,58 +69,74 @@ def test_speed(benchmark, report, shape):
         return forward
 
     calls = {name: training_step(layer, on(name)) for name in FAST_SETS}
-    calls |= {f"{name} forward": torch.no_grad()(on(name)) for name in FAST_SETS}
+    best = FAST_SETS[0]
+    calls["forward"] = torch.no_grad()(on(best))
     calls["nn.GRU"] = training_step(*dense(torch.nn.GRU, x, size))
     calls["nn.LSTM"] = training_step(*dense(torch.nn.LSTM, x, size))
     calls["PyPOTS"] = training_step(*pypots_grud(pypots, x, times, size))
-    seconds = race(benchmark, calls, seconds=0.6)
+    seconds = race(benchmark, calls)
 
     forward_flops = 2 * batch * steps * size * (7 * variables + 3 * size)
-    for name in FAST_SETS:
-        limit = peak_flops(name)
-        # Backward repeats each product twice, less the gradients of the mask and the gaps.
-        both_flops = 3 * forward_flops - 2 * batch * steps * size * 4 * variables
-        report(
-            f"GRU-D, {name}",
-            **{
-                "batch, steps, variables, hidden": str(shape)[1:-1],
-                "forward ms": 1e3 * seconds[f"{name} forward"],
-                "of limit": f"{forward_flops / seconds[f'{name} forward'] / limit:.0%}",
-                "with backward ms": 1e3 * seconds[name],
-                "of limit ": f"{both_flops / seconds[name] / limit:.0%}",
-            },
-            **{
-                peer: f"{seconds[peer] / seconds[name]:.1f}x"
-                for peer in ("PyPOTS", "nn.GRU", "nn.LSTM")
-            },
-            **{"limit GFLOP/s": round(limit / 1e9)},
-        )
+    # Backward repeats each product twice, less the gradients of the mask and the gaps.
+    flops = 3 * forward_flops - 2 * batch * steps * size * 4 * variables
+    limit = peak_flops(best)
+    row = {
+        "batch, steps, variables, hidden": str(shape)[1:-1],
+        "forward ms": 1e3 * seconds["forward"],
+        **{f"{name} ms": 1e3 * seconds[name] for name in FAST_SETS},
+        "of limit": f"{flops / seconds[best] / limit:.0%}",
+        "limit GFLOP/s": round(limit / 1e9),
+    }
+    for peer in ("nn.LSTM", "nn.GRU", "PyPOTS"):
+        row[peer] = f"{seconds[peer] / seconds[best]:.1f}x"
+    report("GRU-D", **row)
 
 
 @pytest.mark.parametrize("lengths", ["uniform", "one long"])
 def test_unequal_lengths_with_dropout(benchmark, report, lengths):
     x, times = series(32, 200, 37)
     sizes = torch.randint(1, 201, (32,)) if lengths == "uniform" else torch.tensor([200] + [5] * 31)
-    layer, gru = pytsm.nn.GRUD(37, 64, dropout=0.3), torch.nn.GRU(74, 64, batch_first=True)
-    packed = torch.nn.utils.rnn.pack_padded_sequence(torch.randn(32, 200, 74), sizes, True, False)
-    seconds = race(
-        benchmark,
-        {
-            "pytsm": training_step(layer, lambda: layer(x, times, sizes)[0]),
-            "packed": training_step(gru, lambda: gru(packed)[0].data),
-            "padded": training_step(*dense(torch.nn.GRU, x, 64)),
-        },
+    layer = pytsm.nn.GRUD(37, 64, dropout=0.3)
+    ours, peers = (
+        training_step(layer, lambda: layer(x, times, sizes)[0]),
+        ragged_peers(x, sizes, 64),
     )
-    ratio = min(seconds["packed"], seconds["padded"]) / seconds["pytsm"]
-    report(
-        "GRU-D, unequal lengths",
-        lengths=lengths,
-        ms=1e3 * seconds["pytsm"],
-        **{"nn.GRU": f"{ratio:.1f}x"},
-    )
+    seconds = race(benchmark, {"pytsm": ours} | peers)
+    fastest = min(peers, key=seconds.get)
+    row = {"ms": 1e3 * seconds["pytsm"], "fastest peer": fastest}
+    ratio = f"{seconds[fastest] / seconds['pytsm']:.1f}x"
+    report("GRU-D, unequal lengths", lengths=lengths, **row, ratio=ratio)
 
 
-@pytest.mark.parametrize("shape", SHAPES[1:], ids=str)
+@pytest.mark.parametrize("variables", [40, 400, 4000])
+def test_sparse_values(benchmark, report, variables):
+    x, times = wide_batch(32, 100, variables)
+    layer, values = pytsm.nn.GRUD(variables, 64), pytsm.nn.SparseValues.from_dense(x)
+    torch.testing.assert_close(layer(values, times), layer(x, times), rtol=1e-4, atol=1e-4)
+    calls = {
+        "sparse": training_step(layer, lambda: layer(values, times)[0]),
+        "padded": training_step(layer, lambda: layer(x, times)[0]),
+        "nn.LSTM": training_step(*dense(torch.nn.LSTM, x, 64)),
+    }
+    seconds = race(benchmark, calls)
+    row = {f"{name} ms": 1e3 * seconds[name] for name in calls}
+    ratio = f"{seconds['nn.LSTM'] / seconds['sparse']:.1f}x"
+    report("GRU-D, sparse values", variables=variables, **row, ratio=ratio)
+
+
+@pytest.mark.parametrize("variables", [40, 400, 4000])
+def test_fit_on_wide_records(benchmark, report, variables):
+    table = wide_records(300, 100, variables).astype({"variable": str})
+    panel = pytsm.read_panel(table, id="id", time="time", variable="variable", value="value")
+    labels = [0, 1] * 150
+    calls = {
+        kind.__name__: partial(kind(max_epochs=3, verbose=False).fit, panel, labels)
+        for kind in (pytsm.GRUDClassifier, pytsm.Classifier)
+    }
+    report("GRU-D, fit on wide records, s", variables=variables, **race(benchmark, calls))
+
+
+@pytest.mark.parametrize("shape", SHAPES[2:], ids=str)
 def test_other_ways_in(benchmark, report, shape):
     """Forward plus backward through the op, a compiled layer and autocast, beside the layer."""
     x, times = series(*shape[:3])

@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks.grud_inputs import ragged_peers, wide_batch
 from benchmarks.padded_hitanet import ragged_lengths
 from benchmarks.wide.job import Job, agrees_with_plain_torch, beside_plain_torch
 from pytsm import nn, ops
@@ -45,6 +46,8 @@ class GRUDOp(Differentiable):
 
     def _calls(self, train):
         calls = {"pytsm": stepper(agrees_with_plain_torch(self.run), self.leaves, train)}
+        if self.lengths is not None:
+            return calls | ragged_peers(self.x, self.lengths, self.layer.hidden_size, train)
         for kind in (torch.nn.GRU, torch.nn.LSTM):
             peer, run = dense(kind, self.x, self.layer.hidden_size)
             calls[f"nn.{kind.__name__}"] = stepper(run, peer.parameters(), train)
@@ -68,14 +71,25 @@ class GRUD(GRUDOp):
 
     def streamed_step(self):
         x, times = self.x[:, :1].contiguous(), self.times[:, :1].contiguous()
-        gru = torch.nn.GRU(2 * x.shape[2], self.layer.hidden_size, batch_first=True)
-        both = torch.randn(len(x), 1, gru.input_size)
+        cell = torch.nn.GRUCell(2 * x.shape[2], self.layer.hidden_size)
+        both = torch.randn(len(x), cell.input_size)
         with torch.no_grad():
-            state, hidden = self.layer(x, times)[1], gru(both)[1]
+            state, hidden = self.layer(x, times)[1], cell(both)
         return {
             "pytsm": torch.no_grad()(lambda: self.layer(x, times, state=state)),
-            "nn.GRU": torch.no_grad()(lambda: gru(both, hidden)),
+            "nn.GRUCell": torch.no_grad()(lambda: cell(both, hidden)),
         }
+
+
+class SparseGRUD(GRUDOp):
+    title = "nn.GRUD on SparseValues"
+    tiny, usual, tenfold = (1, 6, 200, 16), (24, 40, 700, 48), (24, 40, 7000, 48)
+
+    def prepare(self, batch, steps, variables, hidden):
+        self.x, times = wide_batch(batch, steps, variables)
+        self.layer, self.lengths = nn.GRUD(variables, hidden), None
+        values = nn.SparseValues.from_dense(self.x)
+        self.leaves, self.run = list(self.layer.parameters()), lambda: self.layer(values, times)[0]
 
 
 class LeastSquares(Differentiable):
@@ -150,6 +164,7 @@ class SeriesGAIN(GAIN):
 JOBS = (
     GRUDOp,
     GRUD,
+    SparseGRUD,
     LeastSquares,
     LeastSquaresAttention,
     CAMELOT,

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from pytsm.encoders.base import Encoder
 from pytsm.features.batch import Batch
 from pytsm.nn.grud import GRUD
+from pytsm.ops import backends
 
 
 class GRUDEncoder(Encoder):
@@ -14,8 +15,6 @@ class GRUDEncoder(Encoder):
 
     ``duration`` is that of a typical row, in the unit of a batch's times.
     """
-
-    takes_sparse = True
 
     def __init__(
         self, variables: int, hidden_size: int = 64, duration: float = 1.0, **options: Any
@@ -25,6 +24,12 @@ class GRUDEncoder(Encoder):
         self.width, self.causal = self.layer.output_size, not self.layer.bidirectional
         # Gates that read the gaps themselves need them near 1, as the values are.
         self.time_unit = duration if hasattr(self.layer, "weight_dh") else None
+
+    @property
+    def takes_sparse(self) -> bool:  # type: ignore[override]
+        """Whether the sparse kernel applies. Otherwise batches must be sized as padded ones."""
+        has_kernel = self.layer.mean.is_cpu and backends.cpu_kernels() is not None
+        return has_kernel and not hasattr(self.layer, "weight_dh")
 
     def start_for_prediction(self) -> "GRUDEncoder":
         """Sets the starting weights from which a supervised model learns best.

@@ -29,7 +29,7 @@ _Start = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
 
 
 class GRUDState(NamedTuple):
-    """Where each row stands after its last real step. Directions join on the last axis."""
+    """GRU-D's state after each series' last real step. Directions join on the last axis."""
 
     hidden: Tensor  # [B,H] of the top layer
     last: Tensor  # [B,D] last observed values
@@ -58,9 +58,15 @@ class GRUD(nn.Module):
             ``_l1``, ``_l2`` and so on.
         bidirectional: Also reads each row from its last step back. Those parameters end in
             ``_reverse``.
+        device: Where the parameters are made.
+        dtype: The parameters' type.
 
     The buffer ``mean`` [D] is what missing values decay to. It starts at zero, which suits
     standardised inputs.
+
+    Example:
+        >>> x = torch.tensor([[[0.5, torch.nan], [torch.nan, 1.2]]])  # one series of two steps
+        >>> output, state = GRUD(2, 16)(x, times=torch.tensor([[0.0, 3.5]]))
     """
 
     mean: Tensor
@@ -97,8 +103,9 @@ class GRUD(nn.Module):
             shapes = weight_shapes(self.output_size if layer else input_size, hidden_size)
             used = ("weight_ih", "weight_hh", "bias", *(() if layer else VARIANTS[variant]))
             self._cells.append([])
-            for direction in ("", "_reverse")[: 1 + bidirectional]:
-                names = {name: f"{name}{f'_l{layer}' if layer else ''}{direction}" for name in used}
+            suffix = f"_l{layer}" if layer else ""
+            for direction in ("", "_reverse") if bidirectional else ("",):
+                names = {name: name + suffix + direction for name in used}
                 for name, attribute in names.items():
                     empty = torch.empty(shapes[name], device=device, dtype=dtype)
                     self.register_parameter(attribute, nn.Parameter(empty))
@@ -143,7 +150,7 @@ class GRUD(nn.Module):
         state: GRUDState | None = None,
         mask: Tensor | PackedSequence | None = None,
     ) -> tuple[Any, GRUDState]:
-        """Returns the output [B,T,H], zero past each length, and the state to go on from.
+        """Reads a batch of series.
 
         Args:
             x: Values [B,T,D], NaN where missing. A ``PackedSequence`` gives a packed output.
@@ -152,6 +159,9 @@ class GRUD(nn.Module):
             lengths: [B], the number of real steps in each row. Padding may hold anything.
             state: What an earlier call returned.
             mask: [B,T,D], false or zero where a value is missing whatever ``x`` holds.
+
+        Returns:
+            The output [B,T,H], which is zero past each length, and the state to go on from.
         """
         output, state = self._run(as_series(x, times, lengths, mask), state, sequence=True)
         if isinstance(x, PackedSequence):
@@ -169,7 +179,7 @@ class GRUD(nn.Module):
         state: GRUDState | None = None,
         mask: Tensor | PackedSequence | None = None,
     ) -> GRUDState:
-        """The state alone. Under ``no_grad`` the top layer's output is never stored."""
+        """Returns only the state of ``forward``. Under ``no_grad`` no output is stored."""
         return self._run(as_series(x, times, lengths, mask), state, sequence=False)[1]
 
     def _run(
@@ -185,9 +195,9 @@ class GRUD(nn.Module):
             done = self._cell(self._cells[0][0], data, (hidden, last, gap, time), sequence)
             if lower is None:
                 lower = done.hidden.new_empty(batch, 0)
-            return done.output, GRUDState(*done[1:], lower)
+            return done.output, GRUDState(done.hidden, done.last, done.gap, done.time, lower)
 
-        starts: Sequence[Any] = [None] * self.num_layers
+        starts: Sequence[Tensor | None] = [None] * self.num_layers
         if hidden is not None and lower is not None:
             if hidden.shape != (batch, self.output_size):
                 raise ValueError(f"state.hidden must have shape {[batch, self.output_size]}")
@@ -196,12 +206,13 @@ class GRUD(nn.Module):
         for layer in range(1, self.num_layers):
             # NaN from a bad row below would pass for missing values; the state carries it on.
             start = 0 * layers[-1].hidden.detach()
-            if starts[layer] is not None:
-                start = start + starts[layer]
+            if (given := starts[layer]) is not None:
+                start = start + given
             data = Series(layers[-1].output, None, data.lengths)
             layers.append(self._layer(layer, data, (start, None, None, None), sequence))
         lower = torch.cat([layer.hidden for layer in layers], 1)[:, : -self.output_size]
-        return layers[-1].output, GRUDState(layers[-1].hidden, *layers[0][2:], lower)
+        bottom, top = layers[0], layers[-1]
+        return top.output, GRUDState(top.hidden, bottom.last, bottom.gap, bottom.time, lower)
 
     def _layer(self, layer: int, data: Series, start: _Start, sequence: bool) -> Outputs:
         cells, sequence = self._cells[layer], sequence or layer + 1 < self.num_layers
@@ -214,15 +225,23 @@ class GRUD(nn.Module):
         output = ahead.output
         if sequence:
             output = torch.cat([output, reversed_rows(back.output, data.lengths)], 2)
-        joined = [torch.cat(pair, 1) for pair in zip(ahead[1:4], back[1:4], strict=True)]
-        return Outputs(output, joined[0], joined[1], joined[2], ahead.time)
+        return Outputs(
+            output,
+            torch.cat([ahead.hidden, back.hidden], 1),
+            torch.cat([ahead.last, back.last], 1),
+            torch.cat([ahead.gap, back.gap], 1),
+            ahead.time,
+        )
 
     def _cell(
         self, names: tuple[str | None, ...], data: Series, start: _Start, sequence: bool
     ) -> Outputs:
         # getattr takes a fifth of a streamed step, but is needed for a parametrised weight.
-        own = self._parameters
-        weights: list[Any] = [n and (own[n] if n in own else getattr(self, n)) for n in names]
+        plain = self._parameters
+        weights: list[Any] = [
+            None if name is None else plain[name] if name in plain else getattr(self, name)
+            for name in names
+        ]
         inputs = Inputs(data.x, data.times, data.lengths, None, *start, *weights)
         if self.training and self.dropout:
             paths = 1 + (inputs.weight_mh is not None) + (inputs.weight_dh is not None)

@@ -26,8 +26,14 @@ _MEASUREMENT_COST, _STEP_COST = 10, 70
 def grud(inputs: Inputs, forward_fill: bool = False, sequence: bool = True) -> Outputs:
     """Runs the cell that ``grud_reference`` defines, on the fastest backend that is right.
 
-    Without ``sequence`` only the state is wanted, and the output may be empty. Half-precision
-    inputs are summed in float32; results have the weights' dtype, except the gaps and the time.
+    Args:
+        inputs: The data, the starting state and the weights.
+        forward_fill: Without an input decay, fills a gap with the last value instead of the mean.
+        sequence: If false, only the state is wanted, and the output may be empty.
+
+    Returns:
+        The output and the state. They have the weights' dtype, except the gaps and the time.
+        Half-precision inputs are summed in float32.
     """
     check_weights(inputs)
     return run_cell(inputs, forward_fill, sequence)
@@ -94,10 +100,11 @@ class _GRUD(FusedOp):
     absent_gradients = saves_on_demand = True
 
     def reference(self, *arguments: Any) -> tuple[Tensor, ...]:
-        inputs = Inputs(*arguments[:-3])
+        *tensors, forward_fill, _sequence, _bfloat16 = arguments
+        inputs = Inputs(*tensors)
         if inputs.x.is_cpu and not (torch.compiler.is_compiling() or transformed()):
             check_values(inputs)
-        return reference(inputs, arguments[-3])
+        return reference(inputs, forward_fill)
 
     def allocate(self, buffers: Buffers) -> tuple[Tensor, ...]:
         x, times, save = buffers["x"], buffers["times"], buffers["save"]
@@ -106,7 +113,7 @@ class _GRUD(FusedOp):
         width = 0
         if save and buffers["backend"] == "cuda":
             width = _cuda().saved_width(int(variables), int(size))
-        elif save and buffers["backend"] != "reference":  # which is the meta device's
+        elif save and buffers["backend"] != "reference":  # the meta device has no kernel
             width = backends.module("baseline").grud_saved_width(int(dense_variables), int(size))
         return (
             x.new_empty(batch, steps if save or buffers["sequence"] else 0, size),
@@ -170,8 +177,10 @@ class _SparseGRUD(_GRUD):
     differentiable = ("values", "hidden", "last", *_PARAMETERS)
 
     def reference(self, *arguments: Any) -> tuple[Tensor, ...]:
-        inputs, sparse = Inputs(*arguments[:-6]), SparseValues(*arguments[-6:-3])
-        return super().reference(*_densified(inputs, sparse), *arguments[-3:])
+        count = len(Inputs._fields)
+        values, columns, offsets, *flags = arguments[count:]
+        inputs = _densified(Inputs(*arguments[:count]), SparseValues(values, columns, offsets))
+        return super().reference(*inputs, *flags)
 
     def allocate(self, buffers: Buffers) -> tuple[Tensor, ...]:
         passed = buffers["x"].new_empty(buffers["offsets"].shape[0] - 1)

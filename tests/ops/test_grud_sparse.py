@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import pytsm
+from pytsm.encoders import GRUDEncoder
 from pytsm.nn import GRUD, SparseValues
 from pytsm.nn.grud import VARIANTS
 from pytsm.ops import grud as op
@@ -202,3 +203,12 @@ def test_bad_measurements(backend, change, message):
 def test_torchs_sparse_layouts_are_refused():
     with pytest.raises(TypeError, match="zeros or missing values"):
         GRUD(3, 4)(torch.ones(1, 2, 3).to_sparse())
+
+
+@pytest.mark.parametrize(
+    ("variant", "backend", "sparse"),
+    [("decay", "auto", True), ("simple", "auto", False), ("decay", "reference", False)],
+)
+def test_estimators_size_batches_as_padded_where_the_layer_will_pad(variant, backend, sparse):
+    with pytsm.backend(backend):
+        assert GRUDEncoder(300, 9, variant=variant).takes_sparse is sparse
