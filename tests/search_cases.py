@@ -62,3 +62,10 @@ def assert_same_hits(hits, expected):
                 break
         else:
             assert len(ours) == len(theirs), (ours, theirs)
+
+
+def recall(hits, truth, within=6):
+    """The share of the true hits that one of ``hits`` starts within so many steps of."""
+    pairs = truth.merge(hits, on=["query", "id"], suffixes=("", "_hit"))
+    near = pairs[(pairs["start"] - pairs["start_hit"]).abs() <= within]
+    return len(near.drop_duplicates(["query", "rank"])) / len(truth)

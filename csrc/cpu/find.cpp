@@ -89,6 +89,28 @@ struct Search {
   std::vector<std::atomic<double>> bounds;  // the lowest of the threads' bounds
 };
 
+// Fetches the next tile's steps from memory a little at a time, while this tile is scanned.
+class Prefetcher {
+ public:
+  void aim(const Problem& problem, const Task& task) {
+    at_ = problem.table + task.first * problem.width;
+    // In a wide table, most cache lines hold none of the variables.
+    const bool narrow = problem.width <= kLine * problem.variables;
+    left_ = narrow ? (task.runs + problem.length) * problem.width : 0;
+  }
+
+  void fetch(int64_t cells) {
+    for (; cells > 0 && left_ > 0; cells -= kLine, left_ -= kLine, at_ += kLine) {
+      __builtin_prefetch(at_, /*rw=*/0, /*locality=*/2);
+    }
+  }
+
+ private:
+  static constexpr int64_t kLine = 16;
+  const float* at_ = nullptr;
+  int64_t left_ = 0;
+};
+
 // For each run of a block: its summed squares so far, and the query's cells that it may share.
 struct Sums {
   Floats squares[kBlockVectors], shared[kBlockVectors];
@@ -111,7 +133,9 @@ class Scanner {
 
   std::vector<Contenders> take_contenders() { return std::move(contenders_); }
 
-  void run(const Task& task) {
+  void run(const Task& task, const Task& next) {
+    prefetcher_.aim(problem_, next);
+    if (task.runs < 4 * kBlockRuns) prefetcher_.fetch(INT64_MAX);  // the scan would be too brief
     const int64_t first = problem_.owners ? problem_.owners[task.span] : 0;
     const int64_t last = problem_.owners ? first : problem_.queries - 1;
     bool loaded = false;
@@ -182,6 +206,7 @@ class Scanner {
     int credit[kMostLevels] = {4, 4, 4, 4};
 
     for (int64_t at = begin / kLanes * kLanes; at < end && !search_.stop; at += kBlockRuns) {
+      prefetcher_.fetch(kBlockRuns * problem_.width);
       const float bound = std::min(shared_bound, contenders.bound());
       Floats slacks[kBlockVectors], limits[kBlockVectors];
       for (int i = 0; i < kBlockVectors; ++i) {
@@ -278,6 +303,7 @@ class Scanner {
   const float rounding_ = relative_rounding(problem_.length);
   const double root_length_ = std::sqrt(problem_.length);
   Tile tile_;
+  Prefetcher prefetcher_;
   std::vector<float> centers_, weights_;  // of the Euclidean query in hand
   std::vector<Contenders> contenders_;    // one a query
 };
@@ -328,7 +354,7 @@ std::vector<Run> run(const Problem& problem, int threads, const StopFlag& stop) 
     Scanner scanner(search);
     for (int64_t first; !stop && (first = next.fetch_add(chunk)) < count;) {
       for (int64_t task = first; task < std::min(first + chunk, count); ++task) {
-        scanner.run(tasks[task]);
+        scanner.run(tasks[task], tasks[std::min(task + 1, count - 1)]);
       }
     }
     found[thread] = scanner.take_contenders();

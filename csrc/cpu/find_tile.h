@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
+#include <type_traits>
 #include <vector>
 
 #include "cpu/find.h"
@@ -24,10 +26,22 @@ inline Floats roots(Floats values) {
   return values;
 }
 
+// simd::min in one instruction, which GCC does not find by itself for AVX-512.
+inline Floats lesser(Floats a, Floats b) {
+#ifdef __AVX512F__
+  return _mm512_maskz_min_ps(-1, a, b);
+#else
+  return simd::min(a, b);
+#endif
+}
+
 inline float smallest_lane(Floats values) {
-  float smallest = values[0];
-  for (int lane = 1; lane < kLanes; ++lane) smallest = std::min<float>(smallest, values[lane]);
-  return smallest;
+  float lanes[kLanes];
+  simd::store(lanes, values);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] = std::min(lanes[lane], lanes[lane + half]);
+  }
+  return lanes[0];
 }
 
 // A run is first compared by the means of long segments, which gives a lower bound on its distance
@@ -80,8 +94,10 @@ class Tile {
     fits_float32_ = true;
     if (!problem_.weights) std::fill_n(slack(), runs + kLanes, 0.f);
     for (int64_t variable = 0; variable < problem_.variables; ++variable) {
+      copy_column(problem_.columns[variable], first, steps, means(variable, segments_.size() - 1));
+    }
+    for (int64_t variable = 0; variable < problem_.variables; ++variable) {
       float* const values = means(variable, segments_.size() - 1);
-      copy_column(problem_.columns[variable], first, steps, values);
       const bool gappy = center(variable, values, steps);
       has_gaps_ |= gappy;
       average_segments(variable, steps);
@@ -102,7 +118,13 @@ class Tile {
     if (width == 1) {
       std::copy_n(from, steps, to);
     } else {
-      for (int64_t step = 0; step < steps; ++step) to[step] = from[step * width];
+      int64_t step = 0;
+      for (; step + 4 <= steps; step += 4) {  // one store for four values
+        const float* const at = from + step * width;
+        const float four[] = {at[0], at[width], at[2 * width], at[3 * width]};
+        std::memcpy(to + step, four, sizeof four);
+      }
+      for (; step < steps; ++step) to[step] = from[step * width];
     }
     simd::store(to + steps, simd::splat(to[steps - 1]));
   }
@@ -110,15 +132,15 @@ class Tile {
   // Takes a large offset out of the values and, for shapes, brings them to a size whose squares
   // float32 holds. Neither step rounds. Returns whether there are gaps.
   bool center(int64_t variable, float* values, int64_t steps) {
-    Floats lows = simd::splat(INFINITY), highs = -lows, smalls = lows, gaps{};
+    Floats lows = simd::splat(INFINITY), negated_highs = lows, smalls = lows, gaps{};
     for (int64_t at = 0; at < steps; at += kLanes) {
       const Floats value = simd::load(values + at);
-      lows = simd::min(value, lows);
-      highs = simd::max(value, highs);
-      smalls = value != 0 ? simd::min(simd::abs(value), smalls) : smalls;
+      lows = lesser(value, lows);
+      negated_highs = lesser(-value, negated_highs);
+      smalls = lesser(value != 0 ? simd::abs(value) : simd::splat(INFINITY), smalls);
       gaps = value == value ? gaps : value;
     }
-    const float low = smallest_lane(lows), high = -smallest_lane(-highs);
+    const float low = smallest_lane(lows), high = -smallest_lane(negated_highs);
     // Two floats within a factor of two of each other have an exact difference.
     const bool close = low <= high && (low > 0 ? high <= 2 * low : high < 0 && low >= 2 * high);
     const float offset = offsets_[variable] = close ? low + (high - low) / 2 : 0;
@@ -126,8 +148,10 @@ class Tile {
     fits_float32_ &= std::max(high, -low) < 0x1p120f;
     float factor = 1;
     if (!problem_.weights && size > 0) {
-      fits_float32_ &= size > 0x1p-90f && smallest_lane(smalls) > size * 0x1p-58f;
-      if (fits_float32_) factor = std::ldexp(1.f, 30 - std::ilogb(size));
+      const float smallest = smallest_lane(smalls);
+      fits_float32_ &= size > 0x1p-90f && smallest > size * 0x1p-58f;
+      const bool fits_as_it_is = size < 0x1p31f && smallest > 0x1p-28f;
+      if (fits_float32_ && !fits_as_it_is) factor = std::ldexp(1.f, 30 - std::ilogb(size));
     }
     for (int64_t at = 0; at < steps && (close || factor != 1); at += kLanes) {
       simd::store(values + at, (simd::load(values + at) - offset) * factor);
@@ -135,16 +159,25 @@ class Tile {
     return simd::nonzero_bits(gaps);
   }
 
-  // Each pass doubles the segments, so that rounding grows only with the logarithm of the length.
+  // Each pass makes the segments two or four times as long, so that rounding grows only with the
+  // logarithm of the length.
   void average_segments(int64_t variable, int64_t steps) const {
     const float* from = means(variable, segments_.size() - 1);
     int64_t length = 1;
     for (int64_t level = std::ssize(segments_) - 2; level >= 0; --level) {
-      for (float* const to = means(variable, level); length < segments_[level]; length *= 2) {
-        for (int64_t at = 0; at <= steps - 2 * length; at += kLanes) {
-          simd::store(to + at, 0.5f * (simd::load(from + at) + simd::load(from + at + length)));
+      float* const to = means(variable, level);
+      const auto pair = [&](int64_t at) {
+        return simd::load(from + at) + simd::load(from + at + length);
+      };
+      for (; 4 * length <= segments_[level]; length *= 4, from = to) {
+        for (int64_t at = 0; at <= steps - 4 * length; at += kLanes) {
+          simd::store(to + at, 0.25f * (pair(at) + pair(at + 2 * length)));
         }
-        from = to;
+      }
+      for (; length < segments_[level]; length *= 2, from = to) {
+        for (int64_t at = 0; at <= steps - 2 * length; at += kLanes) {
+          simd::store(to + at, 0.5f * pair(at));
+        }
       }
     }
   }
@@ -171,28 +204,48 @@ class Tile {
     const auto stored = [=](int64_t at) {
       return Moments{simd::load(counts + at), simd::load(means + at), simd::load(squares + at)};
     };
-    const auto extend = [&](auto left, auto right, int64_t added) {
-      const int64_t shift = length, end = runs + full - length - added;
-      const Floats usual_count = simd::splat(length);
-      const Floats usual_share = simd::splat(float(added) / (length + added));
-      for (int64_t at = 0; at < end; at += kLanes) {
-        const Moments a = left(at), b = right(at + shift);
+    // The moments of two neighbouring parts together, given their numbers of steps.
+    const auto joining = [=](int64_t left_steps, int64_t right_steps) {
+      const Floats usual_count = simd::splat(left_steps);
+      const Floats usual_share = simd::splat(float(right_steps) / (left_steps + right_steps));
+      return [=](const Moments& a, const Moments& b) {
         const Floats share = kGappy ? b.count / simd::max(a.count + b.count, one) : usual_share;
         const Floats change = b.mean - a.mean, pairs = (kGappy ? a.count : usual_count) * share;
-        simd::store(means + at, a.mean + change * share);
-        simd::store(squares + at, a.squares + b.squares + change * change * pairs);
-        if (kGappy) simd::store(counts + at, a.count + b.count);
-      }
-      length += added;
+        return Moments{a.count + b.count, a.mean + change * share,
+                       a.squares + b.squares + change * change * pairs};
+      };
     };
-    for (int bit = int(std::bit_width(uint64_t(full))) - 2; bit >= 0; --bit) {
-      if (length == 1) {
-        extend(single, single, 1);
-      } else {
-        extend(stored, stored, length);
+    // Stores the moments of runs twice as long, or one step longer than that.
+    const auto extend = [&](auto part, auto has_extra_step) {
+      const int64_t half = length;
+      length = 2 * half + has_extra_step;
+      const auto halves = joining(half, half), with_step = joining(2 * half, 1);
+      for (int64_t at = 0, end = runs + full - length; at < end; at += kLanes) {
+        Moments run = halves(part(at), part(at + half));
+        if (has_extra_step) run = with_step(run, single(at + 2 * half));
+        simd::store(means + at, run.mean);
+        simd::store(squares + at, run.squares);
+        if (kGappy) simd::store(counts + at, run.count);
       }
-      if (full >> bit & 1) extend(stored, single, 1);
+    };
+    const auto pair = [=, join = joining(1, 1)](int64_t at) {
+      return join(single(at), single(at + 1));
+    };
+    const auto triple = [=, join = joining(2, 1)](int64_t at) {
+      return join(pair(at), single(at + 2));
+    };
+    const auto extend_by = [&](auto part, int bit) {
+      full >> bit & 1 ? extend(part, std::true_type()) : extend(part, std::false_type());
+    };
+    // The leading bits of the length are done in registers, straight from the values.
+    int bit = int(std::bit_width(uint64_t(full))) - 2;
+    if (bit == 0) {
+      extend_by(single, bit);
+    } else {
+      length = full >> bit--;
+      length == 2 ? extend_by(pair, bit) : extend_by(triple, bit);
     }
+    while (--bit >= 0) extend_by(stored, bit);
 
     const float rounding = relative_rounding(full) * std::sqrt(float(full));
     for (int64_t at = 0; at < runs; at += kLanes) {

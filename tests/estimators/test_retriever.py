@@ -13,7 +13,7 @@ from pytsm.estimators.retriever.sketches import PanelSketch
 from pytsm.estimators.retriever.timeline import Timeline
 from pytsm.metrics import retrieval_scores
 from tests.estimator_contract import EstimatorContract, small_cohort
-from tests.search_cases import walks
+from tests.search_cases import recall, walks
 
 
 def quick(**options):
@@ -80,13 +80,6 @@ def test_a_rare_event_finds_its_like_whatever_the_usual_state_around_it():
     events = windows[windows.starts == starts[windows.ids]]
     hits = quick(max_epochs=3).fit(windows).add(windows).search(events, 3, exclude_own_series=True)
     assert (abs(hits["start"] - starts[hits["id"]]) < 24).all()
-
-
-def recall(hits, truth):
-    """The share of the true events that have a hit within a few steps."""
-    pairs = truth.merge(hits, on=["query", "id"], suffixes=("", "_hit"))
-    near = pairs[(pairs["start"] - pairs["start_hit"]).abs() <= 6]
-    return len(near.drop_duplicates(["query", "rank"])) / len(truth)
 
 
 @pytest.mark.parametrize(("option", "metric"), [("auto", "euclidean"), ("shape", "shape")])
