@@ -15,6 +15,7 @@ SEEDS = range(3)
 # The paper's split rewards remembering the training steps: no detail bits, and a long fit.
 EEG = {"detail": 0, "dropout": 0, "jitter": 0.03, "step_dropout": 0.45, "rank_power": 0.2}
 EEG |= {"hidden_size": 128, "max_epochs": 90, "learning_rate": 0.01, "weight_decay": 0.1}
+SETTINGS = {"defaults": {}, "tuned": EEG, "joint": EEG | {"encoder": "joint", "max_epochs": 40}}
 PUBLISHED = {32: 0.9869, 64: 0.9855, 128: 0.9796}
 
 
@@ -66,6 +67,8 @@ def test_physionet_vote(options, public_data, report):
     [
         {},
         {"labels": False},
+        {"array": True},
+        {"array": True, "labels": False},
         {"detail": 0},
         {"jitter": 0},
         {"loss": "triplet"},
@@ -84,10 +87,15 @@ def test_daily_sports(options, public_data, report):
     at_random = np.mean(gaps, 1, where=truth[::5, None] == y)
     places = pd.MultiIndex.from_frame(history.spans()[["id", "start"]])
 
+    chosen = dict(options)
+    if is_array := chosen.pop("array", False):
+        history, queries = known, np.asarray(queries)
+
     def measure(model):
         scores = retrieval_scores(model.encode(queries), truth, model.encode(history), y)
         hits = model.add(history).search(queries[::5], 10)
-        rows = places.get_indexer(pd.MultiIndex.from_frame(hits[["id", "start"]]))
+        spans = pd.MultiIndex.from_frame(hits[["id", "start"]])
+        rows = hits["id"] if is_array else places.get_indexer(spans)
         closeness = gaps[hits["query"], rows] / at_random[hits["query"]]
         return {
             "MAP": scores["map"],
@@ -96,7 +104,6 @@ def test_daily_sports(options, public_data, report):
             "signal distance, hits / class": closeness.mean(),
         }
 
-    chosen = dict(options)
     row = over_seeds(measure, history, y if chosen.pop("labels", True) else None, **chosen)
     report("Daily and Sports, unseen subjects, 64 bits", options=options, **row)
 
@@ -119,6 +126,7 @@ def eeg(folder, split):
     ("split", "bits", "options"),
     [
         *[(split, bits, "tuned") for split in ("random", "time") for bits in PUBLISHED],
+        ("random", 64, "joint"),
         ("random", 64, "defaults"),
         ("time", 64, "defaults"),
     ],
@@ -138,7 +146,7 @@ def test_eeg(split, bits, options, public_data, report):
         split=split,
         bits=bits,
         options=options,
-        **over_seeds(measure, history, y, bits=bits, **(EEG if options == "tuned" else {})),
+        **over_seeds(measure, history, y, bits=bits, **SETTINGS[options]),
         Euclidean=mean_average_precision(raw, truth[:, None] == y),
         published=PUBLISHED[bits] if split == "random" else "",
     )

@@ -21,6 +21,7 @@ from benchmarks.wide import (
     estimators,
     events,
     files,
+    finding,
     history,
     index,
     layers,
@@ -30,7 +31,18 @@ from benchmarks.wide import (
 pytestmark = pytest.mark.filterwarnings("ignore")
 CASES = [
     pytest.param(job, size, shape, method, id=f"{job.__name__}-{size}-{shape}-{method}")
-    for module in (layers, attention, index, history, estimators, rows, files, events, commands)
+    for module in (
+        layers,
+        attention,
+        index,
+        history,
+        finding,
+        estimators,
+        rows,
+        files,
+        events,
+        commands,
+    )
     for job in module.JOBS
     for size, shape in job.shapes()
     for method in job.methods()

@@ -13,7 +13,15 @@ _MANY_VARIABLES = 16  # from here on, the convolutions take most of the time
 
 
 class CorrelationEncoder(Encoder):
-    """An LSTM's last state, beside a CNN's reading of the correlations between the variables."""
+    """An LSTM's last state, beside a CNN's reading of the correlations between the variables.
+
+    Args:
+        variables: Their number, up to 256.
+        hidden_size: The LSTM's width.
+
+    Example:
+        >>> model = pytsm.Classifier(encoder=CorrelationEncoder(variables=6, hidden_size=32))
+    """
 
     def __init__(self, variables: int, hidden_size: int) -> None:
         super().__init__()

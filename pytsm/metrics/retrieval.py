@@ -69,17 +69,52 @@ def _matrix_scores(distances: ArrayLike, relevant: ArrayLike, k: int) -> NDArray
 
 
 def mean_average_precision(distances: ArrayLike, relevant: ArrayLike) -> float:
-    """The precision at each relevant item, averaged over them and then over queries."""
+    """Averages the precision at each relevant item, over those items and then over queries.
+
+    Args:
+        distances: [queries, history], from each query to each item.
+        relevant: [queries, history], true where the item is a right answer to the query.
+
+    Returns:
+        A number from 0 to 1, where higher is better.
+
+    Example:
+        >>> mean_average_precision(distances, query_labels[:, None] == history_labels)
+    """
     return _mean(_matrix_scores(distances, relevant, 1)[0])
 
 
 def precision_at_k(distances: ArrayLike, relevant: ArrayLike, k: int) -> float:
-    """The share of the ``k`` nearest items that are relevant."""
+    """Gives the share of the ``k`` nearest items that are relevant.
+
+    Args:
+        distances: [queries, history], from each query to each item.
+        relevant: [queries, history], true where the item is a right answer to the query.
+        k: How many of the nearest items count.
+
+    Returns:
+        A number from 0 to 1, where higher is better.
+
+    Example:
+        >>> precision_at_k(distances, query_labels[:, None] == history_labels, k=10)
+    """
     return _mean(_matrix_scores(distances, relevant, k)[1])
 
 
 def recall_at_k(distances: ArrayLike, relevant: ArrayLike, k: int) -> float:
-    """The share of the relevant items that are among the ``k`` nearest."""
+    """Gives the share of the relevant items that are among the ``k`` nearest.
+
+    Args:
+        distances: [queries, history], from each query to each item.
+        relevant: [queries, history], true where the item is a right answer to the query.
+        k: How many of the nearest items count.
+
+    Returns:
+        A number from 0 to 1, where higher is better.
+
+    Example:
+        >>> recall_at_k(distances, query_labels[:, None] == history_labels, k=10)
+    """
     return _mean(_matrix_scores(distances, relevant, k)[2])
 
 
@@ -109,8 +144,21 @@ def retrieval_scores(
 ) -> dict[str, float]:
     """Scores packed codes by Hamming distance; an item is relevant if it has the query's label.
 
-    Returns "map", "precision" and "recall" at ``k``, and "distinct": the number of different codes
-    in the history over its size. Memory does not grow with queries times history.
+    Memory does not grow with queries times history.
+
+    Args:
+        queries: uint8 codes, as ``Retriever.encode`` gives them.
+        query_labels: A label for each query.
+        history: The codes that are searched.
+        history_labels: A label for each of those.
+        k: How many of the nearest items count for precision and recall.
+
+    Returns:
+        "map", "precision" and "recall", and "distinct", which is the number of different codes in
+        the history over its size.
+
+    Example:
+        >>> retrieval_scores(retriever.encode(new), truth, retriever.encode(past), died, k=10)
     """
     queries, query_labels = _labelled("queries", queries, query_labels)
     history, history_labels = _labelled("history", history, history_labels)

@@ -90,10 +90,20 @@ class JointEncoder(nn.Module):
 
 
 class JointBinaryEmbedding(JointEncoder):
-    """Relaxed binary codes ``tanh(W (y - mean y))`` [B, ``bits``] of a :class:`JointEncoder`'s y.
+    """Learns binary codes with an LSTM and a CNN over the variables' correlations.
 
-    Their signs are the codes. ``mean y`` is the batch's in training, and a running mean in
-    evaluation. Train with :func:`pytsm.nn.root_rank_loss`.
+    It takes ``(x, lengths=None, mask=None)``, with ``x`` [B,T,D] scaled to about 1 and NaN for
+    gaps. It gives ``tanh(W (y - mean y))`` [B, bits] of both networks' outputs y, and the signs are
+    the codes. ``mean y`` is the batch's in training, and a running mean in evaluation.
+
+    Args:
+        input_size: The number of variables, up to 256.
+        hidden_size: The LSTM's width.
+        bits: The length of a code.
+
+    Example:
+        >>> h = JointBinaryEmbedding(input_size=6, bits=32)(x)
+        >>> loss = root_rank_loss(torch.cdist(h, h, p=1), labels[:, None] == labels)
     """
 
     center: Tensor

@@ -36,12 +36,26 @@ def _mean(values: Tensor, counted: Tensor) -> Tensor:
 def root_rank_loss(
     distances: Tensor, similar: Tensor, power: float = 0.3, population: int | None = None
 ) -> Tensor:
-    """The r-th root rank loss (Song et al., 2018), with ``power`` = 1/r, averaged over queries::
+    """The r-th root rank loss of Song et al. (2018), which puts similar rows first.
+
+    It is the mean over queries of::
 
         (floor(M / s) * sum_j sigmoid(d(query, positive) - d(query, negative_j))) ** power
 
     The sum over the batch's s negatives estimates the positive's rank among all M, the
     ``population``; by default M = s. The root makes mistakes near the top of the list cost most.
+
+    Args:
+        distances: [B,B], between the relaxed codes of a shuffled batch.
+        similar: [B,B], true for the pairs that should be near.
+        power: 1/r.
+        population: M.
+
+    Returns:
+        The loss, as a scalar.
+
+    Example:
+        >>> root_rank_loss(torch.cdist(h, h, p=1), labels[:, None] == labels).backward()
     """
     excess, whole = _triplets(distances, similar)
     # In logarithms: the plain sum underflows to 0, where the root's slope is infinite.
@@ -53,12 +67,36 @@ def root_rank_loss(
 
 
 def triplet_loss(distances: Tensor, similar: Tensor, margin: float = 4.0) -> Tensor:
-    """The mean of ``relu(margin + d(query, positive) - d(query, negative))``."""
+    """The mean of ``relu(margin + d(query, positive) - d(query, negative))``.
+
+    Args:
+        distances: [B,B], between the relaxed codes of a shuffled batch.
+        similar: [B,B], true for the pairs that should be near.
+        margin: By how much a positive should be nearer than a negative.
+
+    Returns:
+        The loss, as a scalar.
+
+    Example:
+        >>> triplet_loss(torch.cdist(h, h, p=1), labels[:, None] == labels).backward()
+    """
     excess, whole = _triplets(distances, similar)
     return _mean((margin + excess).relu(), whole)
 
 
 def pairwise_loss(distances: Tensor, similar: Tensor, margin: float = 4.0) -> Tensor:
-    """The mean ``d`` of similar pairs plus the mean ``relu(margin - d)`` of dissimilar ones."""
+    """The mean ``d`` of similar pairs plus the mean ``relu(margin - d)`` of dissimilar ones.
+
+    Args:
+        distances: [B,B], between the relaxed codes of a shuffled batch.
+        similar: [B,B], true for the pairs that should be near.
+        margin: The distance beyond which a dissimilar pair costs nothing.
+
+    Returns:
+        The loss, as a scalar.
+
+    Example:
+        >>> pairwise_loss(torch.cdist(h, h, p=1), labels[:, None] == labels).backward()
+    """
     positive, negative, _ = _pairs(distances, similar)
     return _mean(distances, positive) + _mean((margin - distances).relu(), negative)

@@ -23,7 +23,15 @@ def check_count(name: str, value: object) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Search:
-    """The options of :func:`pytsm.find`, which has their meanings."""
+    """Holds the options of a search, and checks them.
+
+    Args:
+        k, metric, variables, scale, collapse, check_steps: As in :func:`pytsm.find`.
+        among, since, until, radius, exclude_own_series, past_only: Its filters.
+
+    Example:
+        >>> hits = refine(queries, history, shortlist, Search(k=5, past_only=True))
+    """
 
     k: int = 10
     metric: Metric = "euclidean"

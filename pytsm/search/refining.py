@@ -85,7 +85,7 @@ def refine(
     device: str | torch.device = "cpu",
     verbose: bool | None = None,
 ) -> pd.DataFrame:
-    """:func:`pytsm.find` among the runs that start within half a query of a shortlisted window.
+    """Searches only the runs that start within half a query of a shortlisted window.
 
     Args:
         queries: A row for each query.
@@ -94,6 +94,8 @@ def refine(
             these positions, as a table of ``query`` (the place in ``rows``), ``id`` and ``start``.
         search: The options of ``find``.
         count: The length of a shortlist. A query that gets too few hits asks for a longer one.
+        device: As in ``find``.
+        verbose: As in ``find``.
 
     Returns:
         The table that ``find`` gives.

@@ -43,7 +43,7 @@ def searches(draw):
     return queries.astype(np.float32), pytsm.Panel.from_array(x, lengths=lengths), options
 
 
-@settings(max_examples=int(os.environ.get("EXAMPLES", 40)), derandomize=True, deadline=None)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(searches())
 def test_every_backend_gives_the_true_hits(search):
     queries, history, options = search
