@@ -1,16 +1,19 @@
-"""HiTANetClassifier's accuracy beside its ablations and baselines."""
+"""HiTANetClassifier's accuracy beside its ablations and baselines, and what its encoder costs."""
 
+import functools
 import time
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightgbm import LGBMClassifier
 from sklearn.feature_extraction.text import CountVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 
 import pytsm
+from benchmarks.measure import peak_memory, race
 from pytsm import HiTANetClassifier
 from pytsm.encoders import Encoder
 from pytsm.metrics import classification_scores
@@ -29,9 +32,8 @@ class PlainGRU(Encoder):
         self.gru = torch.nn.GRU(width, width, batch_first=True)
 
     def forward(self, batch):
-        visits = self.codes(batch.sparse.columns, batch.sparse.offsets).split(
-            batch.lengths.tolist()
-        )
+        vectors = self.codes(batch.sparse.columns, batch.sparse.offsets)
+        visits = vectors.split(batch.lengths.tolist())
         return self.gru(torch.nn.utils.rnn.pack_sequence(visits, enforce_sorted=False))[1][0]
 
 
@@ -58,6 +60,26 @@ class BagOfCodes:
         return self.pipeline.predict_proba(self.texts(visits))
 
 
+class TreesOnAges:
+    """LightGBM on the time since each code last occurred, which is what decides this cohort."""
+
+    def __init__(self, random_state):
+        self.trees = LGBMClassifier(random_state=random_state, verbose=-1)
+
+    def ages(self, visits):
+        found, ages = visits.measurements(), np.full((len(visits), len(visits.codes)), np.nan)
+        age = visits.durations[found.rows] - visits.elapsed()[found.steps]
+        np.fmin.at(ages, (found.rows, found.columns), age)
+        return ages
+
+    def fit(self, visits, y):
+        self.trees.fit(self.ages(visits), y)
+        return self
+
+    def predict_proba(self, visits):
+        return self.trees.predict_proba(self.ages(visits))
+
+
 # The models without time learn slowly at first, so they wait longer before they stop.
 MODELS = {
     "HiTANetClassifier": (HiTANetClassifier, {}),
@@ -67,6 +89,7 @@ MODELS = {
         HiTANetClassifier,
         {"local_time": False, "global_time": False, "patience": 10},
     ),
+    "LightGBM on ages": (TreesOnAges, {}),
     "plain GRU": (PlainGRUClassifier, {"patience": 10}),
     "bag of codes": (BagOfCodes, {}),
 }
@@ -105,3 +128,36 @@ def test_physionet(public_data, report, seed):
     scores = classification_scores(truth[b.ids], risks, [0, 1])
     row = {key: scores[key] for key in ("auroc", "auprc")}
     report("HiTANetClassifier on PhysioNet 2012, A to B", seed=seed, **row, **seconds)
+
+
+def report_fits(benchmark, report, title, model, cases):
+    """Times the same short fit on each of ``{name: (X, y)}``."""
+    model.set_params(max_epochs=2, n_members=1, patience=None, random_state=0)
+    fits = {name: functools.partial(model.fit, *case) for name, case in cases.items()}
+    for name, seconds in race(benchmark, fits, seconds=0.01, turns=2).items():
+        report(title, data=name, seconds=seconds, MB=peak_memory(fits[name]) / 1e6)
+
+
+def scattered(variables, series=512, steps=50, per_step=5):
+    """The same number of measurements, spread over any number of variables."""
+    rng, count = np.random.default_rng(0), series * steps
+    chosen = (rng.integers(variables, size=(count, 1)) + np.arange(per_step)) % variables
+    ids, times = np.divmod(np.repeat(np.arange(count), per_step), steps)
+    names = np.char.add("v", chosen.ravel().astype(str))
+    table = pd.DataFrame({"id": ids, "time": times, "name": names, "x": rng.normal(size=len(ids))})
+    panel = pytsm.read_panel(table, id="id", time="time", variable="name", value="x")
+    return panel, np.arange(series) % 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_thousands_of_variables(benchmark, report):
+    cases = {f"{variables} variables": scattered(variables) for variables in (40, 4000)}
+    report_fits(benchmark, report, "128,000 measurements", HiTANetClassifier(), cases)
+
+
+def test_a_label_at_every_step(benchmark, report):
+    stays, died = pytsm.datasets.simulate_icu(1000)
+    hours = stays.each_step(), np.repeat(died.to_numpy(), stays.lengths)
+    cases = {"a label a stay": (stays, died), "a label a step": hours}
+    model = pytsm.Classifier(encoder="attention", trees=False)
+    report_fits(benchmark, report, "Classifier on attention, 1,000 stays", model, cases)
