@@ -21,6 +21,7 @@ _NOT_VALUES = (*CLOCK, "columns", "offsets")
 _FLAGS = "bool forward_fill, bool sequence, bool bfloat16"
 # What the sparse kernel pays for a measurement and a step, in cells of the dense one. Measured.
 _MEASUREMENT_COST, _STEP_COST = 10, 70
+_PADDING_COST = 20_000  # of the calls that check and pad the measurements, however few they are
 
 
 def grud(inputs: Inputs, forward_fill: bool = False, sequence: bool = True) -> Outputs:
@@ -79,7 +80,7 @@ def _sparse_kernel_wins(sparse: SparseValues, inputs: Inputs) -> bool:
     if steps == 1:  # no larger than the state, and multiplied without rearranging the weights
         return False
     cost = _MEASUREMENT_COST * sparse.values.shape[0] + _STEP_COST * sparse.offsets.shape[0]
-    return cost < batch * steps * variables
+    return cost < _PADDING_COST + batch * steps * variables
 
 
 def _densified(inputs: Inputs, sparse: SparseValues) -> Inputs:
