@@ -111,7 +111,8 @@ def execute(arguments: Sequence[str] | None = None) -> int:
 def main() -> None:
     # Importing torch, pandas and scikit-learn makes a million objects that live to the end. By
     # default the collector would go through them again and again, and once more on exit.
-    gc.set_threshold(500_000)
+    gc.set_threshold(5000, 10, 1000)
     code = execute()
-    gc.freeze()
+    if "triton" not in sys.modules:  # which reports objects that outlive it as leaks
+        gc.freeze()
     sys.exit(code)

@@ -49,7 +49,7 @@ class StrictCommand(TyperCommand):
         _, _, given = self.make_parser(ctx).parse_args(args=list(args))
         for option, count in Counter(given).items():
             if count > 1 and not option.multiple and option.name != "quiet":
-                several = "; list several names as A,B" * (option.metavar == "A,B")
+                several = "; list several names as A,B" if option.metavar == "A,B" else ""
                 raise BadParameter(f"it is given twice{several}", param_hint=option.opts[0])
         ctx.meta["given"] = {option.name: option.opts[0] for option in given}
         return super().parse_args(ctx, args)

@@ -170,8 +170,9 @@ def _time_kernels(
     say(f"Backend {backends.choose(place.type)}, {torch.get_num_threads()} threads", quiet)
     for kernel in kernels:
         peer, shape = _PEERS.get(kernel), sizes.shape(kernel)
-        absent = peer and not importlib.util.find_spec(peer)
-        say(f"Timing {kernel}" + f", without {peer}, which is not installed" * bool(absent), quiet)
+        say(f"Timing {kernel}", quiet)
+        if peer and not importlib.util.find_spec(peer):
+            say(f"Leaving out {peer}, which is not installed", quiet)
         calls = getattr(timing, kernel.replace("-", "_"))(**shape, device=place)
         times = timing.median_seconds(calls, sizes.seconds, place)
         size = " ".join(f"{name}={value}" for name, value in shape.items())

@@ -13,6 +13,7 @@ from pytsm.cli.arguments import file_and_options, with_options
 from pytsm.cli.reading import Reading
 
 if TYPE_CHECKING:
+    import numpy as np
     import pandas as pd
 
     from pytsm.data.sequences import Sequences
@@ -142,7 +143,7 @@ class Cutting:
         return series
 
 
-def ids_among(ids: Any, series: "Sequences") -> Any:
+def ids_among(ids: "np.ndarray | pd.Index", series: "Sequences") -> "np.ndarray":
     """bool [len(ids)]: which of ``ids`` the series have."""
     import pandas as pd
 

@@ -16,6 +16,7 @@ from pytsm.cli.rows import RowSource
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
     from pytsm.data.sequences import Sequences
 
@@ -142,7 +143,7 @@ def explain(
     X = only(source.unlabelled(data).X, series)
     table = _with_prediction_times(estimator.explain(X, **options), X)
 
-    def draw() -> Any:
+    def draw() -> "Figure":
         row = X[X.groups == X.groups[0]][-1]
         if kind == "camelot":
             return pytsm.plot.series_map(estimator, row, **options)

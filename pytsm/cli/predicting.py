@@ -1,6 +1,6 @@
 """pytsm predict and pytsm embed."""
 
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 from typer import BadParameter, Context, Option
 
@@ -14,6 +14,8 @@ from pytsm.cli.reading import Reading
 from pytsm.cli.rows import ModelRows, RowSource
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from pytsm.estimators.predictions import Predictions
 
 
@@ -75,7 +77,7 @@ def predict(
     output.write(rows.table(columns))
 
 
-def _columns(predictions: "Predictions") -> dict[str, Any]:
+def _columns(predictions: "Predictions") -> dict[str, "np.ndarray"]:
     task, names, values = predictions.task, predictions.names, predictions.values
     columns = {}
     if isinstance(task, pytsm.tasks.Classes):
@@ -83,13 +85,15 @@ def _columns(predictions: "Predictions") -> dict[str, Any]:
     if predictions.are_probabilities:
         return columns | {f"p_{name}": values[:, at] for at, name in enumerate(names)}
     for at, name in enumerate(names):
-        for place, level in enumerate(predictions.quantiles or [None]):
-            parts = ["prediction", name * (len(names) > 1), f"q{level:g}" if level else ""]
-            columns["_".join(filter(None, parts))] = values[:, at, place]
+        stem = f"prediction_{name}" if len(names) > 1 else "prediction"
+        titles = [f"{stem}_q{level:g}" for level in predictions.quantiles] or [stem]
+        columns |= dict(zip(titles, values[:, at].T, strict=True))
     return columns
 
 
-def _at_threshold(predictions: "Predictions", threshold: float, positive: str | None) -> Any:
+def _at_threshold(
+    predictions: "Predictions", threshold: float, positive: str | None
+) -> "np.ndarray":
     from pytsm.metrics.classification import positive_place
 
     task = predictions.task

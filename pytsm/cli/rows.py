@@ -126,14 +126,15 @@ class RowSource:
         is_meds = self.reading.is_meds(data)  # which also settles the name of the ids
         table = self.labelling.table(self.reading, data)
         y = self.labelling.read(table, self.label_names, weighting.columns, self.cutting.each_step)
-        times_are_meant = not self.label_names or self.labels_had_times or self.time_flags
-        times_are_meant = times_are_meant or self.labelling.label_time or is_meds
+        # Where labels are picked by name, a column of times may be just one of many others.
+        asked_for_times = self.labelling.label_time or self.time_flags or self.labels_had_times
+        times_are_meant = bool(asked_for_times or is_meds or not self.label_names)
         has_times = y.index.nlevels == 2
         self.label_names, self.labels_had_times = list(y.columns), has_times
         # With times of their own, labels may be the future of an input that has their name.
         self._hide(weighting.columns, label_is_input or (has_times and not table.is_data))
         if has_times:
-            rows, y = self._at_labels(data, y, bool(times_are_meant))
+            rows, y = self._at_labels(data, y, times_are_meant)
         else:
             rows = self.unlabelled(data)
             y = label_table(rows.X, y, "the table of labels")

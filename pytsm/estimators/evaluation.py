@@ -93,7 +93,8 @@ def evaluate(
     positive = shared_positive(predictions, labels, positive)
     scorers = [each.scorer(labels, rows, positive) for each in predictions.values()]
     values = [scores_of(scorer, rows) for scorer in scorers]
-    resampled = resampled_scores(scorers, rows, n_bootstrap * (rows.group_count > 1), rng)
+    count = n_bootstrap if rows.group_count > 1 else 0  # one series has nothing to be drawn from
+    resampled = resampled_scores(scorers, rows, count, rng)
     table = _table(list(predictions), values, resampled or [{}] * len(scorers), confidence)
     if seconds:
         timings = {"metric": "fit_seconds", "value": list(seconds.values()), "target": ALL}

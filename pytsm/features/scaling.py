@@ -97,6 +97,9 @@ class Scaling:
         values = RobustScaler.of_sorted(observed)
         # An occurrence, which is always 1, must stand out from what a gap is filled with.
         values.center[[len(seen) > 0 and seen[0] == seen[-1] == 1 for seen in observed]] = 0
+        if isinstance(data, Panel):  # so must its counts, after bin(how="sum")
+            counts = np.isin(variables, list(data.occurrences)) & ~np.isnan(values.center)
+            values.center[counts], values.spread[counts] = 0, 1
         waits = data.waits[data.lengths > 0]
         step, duration = _typical_times(data)
         time_scale = time_scale or max(step, duration / _MAX_DURATION)

@@ -100,7 +100,7 @@ def performance(
             values = values[..., central_place(each.quantiles)]
         for column in columns:
             known = ~np.isnan(truth[:, column])
-            title = f"{name}, " * (len(predictions) > 1) + each.names[column]
+            title = f"{name}, {each.names[column]}" if len(predictions) > 1 else each.names[column]
             cells = known, column
             curves.append(_Curve(style.text(title), truth[cells], values[cells], weights[known]))
     are_probabilities = all(each.are_probabilities for each in predictions.values())

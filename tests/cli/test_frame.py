@@ -55,7 +55,12 @@ def test_every_command_that_reads_data_can_be_quiet():
 
 
 def test_info():
-    lines = run("info").out.splitlines()
+    command = [sys.executable, "-X", "importtime", "-m", "pytsm", "info"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert all(line.startswith("import time:") for line in done.stderr.splitlines())
+    loaded = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+    assert loaded.isdisjoint({"pandas", "sklearn"})
+    lines = done.stdout.splitlines()
     assert f"CPU backend       {backends.choose('cpu')}" in lines
     assert any(line.startswith("Threads") for line in lines)
 
