@@ -25,6 +25,7 @@ _NAMES = {
     "Classifier": "estimators.supervised",
     "Regressor": "estimators.supervised",
     "Supervised": "estimators.supervised",
+    "Summarizer": "estimators.summarizer",
     "GRUDClassifier": "estimators.grud",
     "HiTANetClassifier": "estimators.hitanet",
     "CAMELOTClassifier": "estimators.camelot",

@@ -25,6 +25,7 @@ from benchmarks.wide import (
     history,
     index,
     layers,
+    prediction,
     rows,
 )
 
@@ -33,6 +34,7 @@ CASES = [
     pytest.param(job, size, shape, method, id=f"{job.__name__}-{size}-{shape}-{method}")
     for module in (
         layers,
+        prediction,
         attention,
         index,
         history,

@@ -19,11 +19,12 @@ def named_encoder(
     width: int,
     dropout: float = 0.0,
     stepwise: bool = False,
+    merge: int = 1,
 ) -> Encoder | None:
     """A new encoder of about this width, or None for "summary", which reads no steps.
 
     "auto" is GRU-D for a Panel and attention for Visits, which have a ``vocabulary``. With
-    ``stepwise``, attention is causal.
+    ``stepwise``, attention is causal. GRU-D reads ``merge`` steps as one.
     """
     variables = len(vocabulary.codes if vocabulary else scaling.variables)
     if name == "summary":
@@ -34,7 +35,7 @@ def named_encoder(
             scaling, width, vocabulary, stepwise=stepwise, causal=stepwise, heads=heads
         )
     if name != "joint":
-        return GRUDEncoder(variables, width, dropout=dropout)
+        return GRUDEncoder(variables, width, merge=merge, dropout=dropout)
     if vocabulary:
         raise ValueError("encoder='joint' reads Panels; for Visits use 'attention' or 'grud'")
     return CorrelationEncoder(variables, width)

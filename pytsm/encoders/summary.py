@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor, nn
 
-from pytsm.nn.dropout import Dropout
 from pytsm.nn.linear import Linear
 
 
@@ -14,12 +13,10 @@ class SummaryLayer(nn.Module):
     ``encoder="summary"`` it stands alone.
     """
 
-    def __init__(self, summaries: int, context: int, width: int, dropout: float) -> None:
+    def __init__(self, summaries: int, context: int, width: int) -> None:
         super().__init__()
         self.width = width
-        self.dropout = Dropout(dropout)
         self.dense = Linear(summaries + context, width)
 
     def forward(self, summaries: Tensor, context: Tensor) -> Tensor:
-        features = self.dropout(torch.cat([summaries, context], 1))
-        return nn.functional.gelu(self.dense(features))
+        return nn.functional.gelu(self.dense(torch.cat([summaries, context], 1)))

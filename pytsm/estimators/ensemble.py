@@ -15,7 +15,8 @@ from pytsm.data import Visits
 from pytsm.data.aliases import SeriesData
 from pytsm.data.sequences import Sequences
 from pytsm.encoders import Encoder, OwnEncoder, SummaryLayer
-from pytsm.estimators.blend import Blend
+from pytsm.estimators import ridge
+from pytsm.estimators.blend import Blend, BlendFit
 from pytsm.estimators.explanation import Explainer
 from pytsm.estimators.labelled import Examples, Labelled
 from pytsm.estimators.member import Member
@@ -23,6 +24,7 @@ from pytsm.estimators.options import Count, Fraction
 from pytsm.features.batch import Batch
 from pytsm.features.row_summaries import RowSummaries, SevenSummaries
 from pytsm.features.scaling import Scaling
+from pytsm.features.summaries import USUAL_SHAPES, Summaries
 from pytsm.features.vocabulary import Vocabulary
 from pytsm.training import distributed
 from pytsm.training.inputs import ScaledRows
@@ -30,6 +32,8 @@ from pytsm.training.loop import History
 from pytsm.training.pasts import Pasts
 from pytsm.training.side_by_side import side_by_side
 from pytsm.training.supervision import Supervision
+
+_STEPS_AFTER_MERGING = 128  # at least, in a typical row of a long and dense series
 
 
 class Ensemble(Labelled):
@@ -85,7 +89,7 @@ class Ensemble(Labelled):
         if encoder is None or encoder.takes_sparse:
             inputs = inputs.sparse_if_quicker()
         data = inputs.data
-        if summaries is not None and self.network_[0].summary is not None:
+        if summaries is not None:
             inputs = replace(inputs, summarize=lambda rows: summaries.for_network(data[rows]))
         if encoder is None or encoder.causal:
             inputs = replace(inputs, pasts=Pasts.of(data))
@@ -105,40 +109,58 @@ class Ensemble(Labelled):
             partial(self._fit_member, number, *pairs[number], member_rng)
             for number, member_rng in enumerate(member_rngs)
         ]
-        if self._has_trees():
-            jobs.insert(0, partial(self._fit_blend, *pairs[0], blend_rng))
+        blending = None
+        self.blend_: Blend | None
+        if self.blend_ is not None:
+            distinct = pairs if held is None else pairs[:1]
+            rows = everything, examples.groups, distinct
+            blending = BlendFit(self.blend_, self.task_, *rows, blend_rng, self.learning_rate)
+            jobs = [*blending.jobs(), *jobs]
         results = [job() for job in jobs] if self._takes_turns() else side_by_side(jobs)
-        self.blend_: Blend | None = results.pop(0) if self._has_trees() else None
-        self.history_: list[History] = results
+        self.history_: list[History] = results[-self.n_members :]
         self.network_.eval()
+        if blending is not None:
+            self.blend_ = blending.finish(self.network_)
 
     def _takes_turns(self) -> bool:
         """Whether the members share something: a GPU, other processes, or torch's generator."""
         own_encoder = isinstance(self.network_[0].encoder, OwnEncoder)
         return own_encoder or self._device.type != "cpu" or distributed.world_size() > 1
 
-    def _fit_blend(
-        self, training: Supervision, validation: Supervision, rng: np.random.Generator
-    ) -> Blend | None:
-        assert isinstance(self.summaries_, RowSummaries)
-        return Blend.fit(self.task_, self.summaries_.summaries, training, validation, rng)
-
     def _begin(self, examples: Examples) -> ScaledRows:
         """Learns the preprocessing, and builds new networks that predict the base rates."""
         self._learn_scaling(examples.data)
         unchecked = replace(self.scaling_, profile=None)  # this is the training data itself
         inputs = self._scaled(self._coded(examples.data), unchecked)
-        self.summaries_: RowSummaries | SevenSummaries | None = None
-        if self._reads_summaries() or self._has_trees():
-            self.summaries_ = self._fit_summaries(inputs.sparse_if_quicker())
+        self._learn_summaries(inputs, examples)
         self._try_encoder(inputs)
         start = torch.from_numpy(self.task_.start(examples.targets, examples.weights))
         for member in self._start():
             member.head.bias.data.copy_(start)
         return self._for_networks(inputs)
 
-    def _fit_summaries(self, inputs: ScaledRows) -> RowSummaries | SevenSummaries:
-        return RowSummaries.fit(inputs.data, self.scaling_)
+    def _learn_summaries(self, inputs: ScaledRows, examples: Examples) -> None:
+        """Sets ``summaries_``, which the networks read, and a ``blend_`` that is yet to learn."""
+        self.summaries_: RowSummaries | SevenSummaries | None = None
+        self.blend_ = None
+        self.merged_steps_ = 1  # how many steps GRU-D reads as one
+        trees = self._has_trees() and bool(self.task_.tree_problems(examples.targets))
+        if not (trees or self._reads_summaries()):
+            return
+        data = inputs.sparse_if_quicker().data
+        steps = int(np.median(data.lengths))
+        # A network would learn the shapes of a few rows by heart, so a linear model reads those.
+        few_rows = len(data) <= ridge.MOST_ROWS
+        shapes = ridge.shapes_for(steps) if few_rows else USUAL_SHAPES
+        # Shapes describe a whole past, which hardly changes between rows that share one.
+        summaries = Summaries.fit(data, most_shapes=0 if Pasts.of(data) else shapes)
+        statistics = summaries.with_shapes(0)
+        if self._reads_summaries():
+            self.summaries_ = RowSummaries.fit(statistics if few_rows else summaries, data)
+            if summaries.shapes:  # they keep the detail that merging loses
+                self.merged_steps_ = max(1, steps // _STEPS_AFTER_MERGING)
+        if trees or (few_rows and summaries.shapes):
+            self.blend_ = Blend(summaries if few_rows else statistics, trees)
 
     def _try_encoder(self, inputs: ScaledRows) -> None:
         """A hook for what ``_encoder`` can only learn from a real batch."""
@@ -153,7 +175,7 @@ class Ensemble(Labelled):
         rows = np.arange(len(inputs))
         rows = rows if examples.weights is None else rows[examples.weights > 0]
         supervision = Supervision(inputs, rows, targets, examples.weights)
-        if self.summaries_ is None:
+        if self.summaries_ is None and self.blend_ is None:
             return supervision
         return supervision.thinned(self.task_.strata(examples.targets))
 
@@ -183,6 +205,7 @@ class Ensemble(Labelled):
             loss,
             lambda: inputs.shuffled(training.draw(rng), self.batch_size, rng),
             validate if len(held) else None,
+            groups=member.groups(self.learning_rate, self.weight_decay),
             description=f"Training{count}",
             seed=None if self._takes_turns() else int(rng.integers(2**31)),
             max_gradient_norm=1.0,
@@ -198,9 +221,8 @@ class Ensemble(Labelled):
         outputs = inputs.map(each_member, width=self.network_[0].width).cpu().double()
         if self.blend_ is None:
             return outputs
-        assert isinstance(self.summaries_, RowSummaries)
-        trees = torch.from_numpy(self.blend_.outputs(self.summaries_.summaries, inputs))
-        return outputs.lerp(trees[:, None], self.blend_.share)
+        others = torch.from_numpy(self.blend_.outputs(inputs))
+        return self.blend_.network_share * outputs + others[:, None]
 
     def _predictions(self, X: SeriesData) -> np.ndarray:
         """The mean of the members' predictions."""

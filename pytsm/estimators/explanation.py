@@ -1,8 +1,8 @@
 """Which measurements raised or lowered a supervised model's predictions.
 
 The networks are explained by integrated gradients, from a row whose values are all typical to the
-row itself, and the trees by their Shapley values. Both also give credit to summaries, which is
-passed on to the measurements that each summary was made from.
+row itself, and the rest of a blend by its Shapley values. Both also give credit to summaries, which
+is passed on to the measurements that each summary was made from.
 """
 
 from dataclasses import dataclass, replace
@@ -18,8 +18,9 @@ from pytsm.data.cells import offsets_of, ranges
 from pytsm.data.sequences import Measurements, Sequences
 from pytsm.estimators.blend import Blend
 from pytsm.features.batch import Batch
-from pytsm.features.row_summaries import Meanings, RowSummaries, SevenSummaries
+from pytsm.features.row_summaries import RowSummaries, SevenSummaries
 from pytsm.features.scaling import Scaling
+from pytsm.features.summaries import Meanings
 from pytsm.ops.sparse import SparseValues
 from pytsm.training.inputs import ScaledRows
 
@@ -58,7 +59,7 @@ class Explainer:
         starts = offsets_of(counts)
         total = Credit(
             np.zeros(starts[-1], np.float32),
-            np.zeros((count, len(data.column_names) if self.summaries else 0), np.float32),
+            np.zeros((count, len(data.column_names) if self.meanings else 0), np.float32),
             np.zeros(self.inputs.static.shape, np.float32),
             np.zeros(count, np.float32),
         )
@@ -75,22 +76,27 @@ class Explainer:
         """The measurements that the model reads, with their scaled values."""
         return self.inputs.data.measurements()
 
+    @cached_property
+    def meanings(self) -> Meanings | None:
+        """Of the summaries that the networks read, followed by those that the blend reads."""
+        of_networks = self.summaries.meanings() if self.summaries else None
+        if self.blend is None:
+            return of_networks
+        of_blend = self.blend.summaries.meanings()
+        return of_networks.followed_by(of_blend) if of_networks else of_blend
+
     def _batch_credit(self, rows: np.ndarray) -> Credit:
-        batch, factors = self.inputs.batch(rows), self.factors[rows]
-        values, static, summaries, waits = _integrated_gradients(self.members, batch, factors)
-        whole_row, absent = waits.sum(1), np.zeros((len(rows), 0))
-        if self.summaries is None:
-            return Credit(values, absent, static, whole_row)
-        meanings = self.summaries.meanings()
-        if not summaries.shape[1]:  # only the trees read them
-            summaries = np.zeros((len(rows), len(meanings.sources)))
+        batch, factors, meanings = self.inputs.batch(rows), self.factors[rows], self.meanings
+        share = self.blend.network_share if self.blend else 1.0
+        values, static, summaries, waits = _integrated_gradients(
+            self.members, batch, share * factors
+        )
+        whole_row = waits.sum(1)
+        if meanings is None:
+            return Credit(values, np.zeros((len(rows), 0)), static, whole_row)
         if self.blend is not None:
-            assert isinstance(self.summaries, RowSummaries)
-            share, running = self.blend.share, self.summaries.summaries
-            trees = share * self.blend.contributions(running, self.inputs, rows, factors.numpy())
-            values, whole_row = (1 - share) * values, (1 - share) * whole_row
-            summaries = (1 - share) * summaries + trees[:, : running.width]
-            static = (1 - share) * static + trees[:, running.width :]
+            of_summaries, of_static = self.blend.contributions(self.inputs, rows, factors.numpy())
+            summaries, static = np.hstack([summaries, of_summaries]), static + of_static
         passed, absent = _passed_on(summaries, meanings, self.inputs.data[rows])
         whole_row = whole_row + summaries[:, meanings.sources < 0].sum(1)
         return Credit(values + passed, absent, static, whole_row)

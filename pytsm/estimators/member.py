@@ -7,6 +7,11 @@ from pytsm.encoders import Encoder, SummaryLayer
 from pytsm.features.batch import Batch
 from pytsm.nn.dropout import Dropout
 from pytsm.tasks import Task
+from pytsm.training.adam import Group
+
+# Without this much decay the layer on the summaries learns the training rows by heart, and training
+# stops before the encoder has found what only the order of the steps shows.
+_SUMMARY_DECAY = 3.0
 
 
 class Member(nn.Module):
@@ -27,6 +32,16 @@ class Member(nn.Module):
         self.encoder, self.summary = encoder, summary
         self.width = context + sum(part.width for part in (encoder, summary) if part is not None)
         self.dropout, self.head = Dropout(dropout), task.head(self.width)
+
+    def groups(self, learning_rate: float, weight_decay: float) -> list[Group]:
+        """The parameters, with the optimiser's settings for them."""
+        dense = None if self.summary is None else self.summary.dense.weight
+        others = [parameter for parameter in self.parameters() if parameter is not dense]
+        decayed = [parameter for parameter in self.parameters() if parameter is dense]
+        return [
+            Group(others, learning_rate, weight_decay),
+            Group(decayed, learning_rate, weight_decay + _SUMMARY_DECAY),
+        ]
 
     def embed(self, batch: Batch) -> Tensor:
         """What the head reads, [R, width]."""

@@ -14,23 +14,17 @@ from pytsm.encoders import (
     EncoderName,
     GRUDEncoder,
     OwnEncoder,
-    SummaryLayer,
     named_encoder,
 )
 from pytsm.encoders.base import width_of
 from pytsm.estimators.classifying import Classifying
-from pytsm.estimators.ensemble import Ensemble
 from pytsm.estimators.labelled import Examples
 from pytsm.estimators.options import (
-    Count,
-    Fraction,
     Module,
-    NonNegative,
-    Positive,
     Rule,
-    Whole,
     number,
 )
+from pytsm.estimators.with_summaries import EnsembleWithSummaries
 from pytsm.modelfile import storable
 from pytsm.tasks import Regression, Task
 from pytsm.training.inputs import ScaledRows
@@ -47,7 +41,7 @@ Quantiles = Annotated[
 ]
 
 
-class Supervised(Ensemble):
+class Supervised(EnsembleWithSummaries):
     """Networks on any encoder, blended with boosted trees. Define ``make_task`` for a new task.
 
     Args:
@@ -57,7 +51,7 @@ class Supervised(Ensemble):
         trees: Blends the networks with gradient-boosted trees on the summaries.
         hidden_size: The width of the encoder.
         summary_size: The width of the dense layer on the summaries. With 0 it is left out.
-        dropout: On what enters GRU-D's gates and the dense layer.
+        dropout: On what enters GRU-D's gates.
         head_dropout: On what enters the head.
         n_members: Networks in the ensemble. Each stops early on its own validation series.
         warm_start: A further ``fit`` goes on from the present model.
@@ -67,15 +61,6 @@ class Supervised(Ensemble):
 
     encoder: EncoderName | Module = "auto"
     trees: bool = True
-    hidden_size: Count = 64
-    summary_size: Whole = 128
-    dropout: Fraction = 0.2
-    head_dropout: Fraction = 0.4
-    max_epochs: Count = 200
-    batch_size: Count = 128
-    learning_rate: Positive = 5e-3
-    weight_decay: NonNegative = 0.01
-    patience: Count | Literal["auto"] | None = "auto"
 
     def _try_encoder(self, inputs: ScaledRows) -> None:
         if isinstance(self.encoder, nn.Module):
@@ -94,17 +79,9 @@ class Supervised(Ensemble):
     def _encoder(self) -> Encoder | None:
         if isinstance(self.encoder, nn.Module):
             return OwnEncoder(self.encoder, self.encoder_width_)
-        settings = self.hidden_size, self.dropout, self.stepwise_
+        settings = self.hidden_size, self.dropout, self.stepwise_, self.merged_steps_
         encoder = named_encoder(self.encoder, self.scaling_, self.vocabulary_, *settings)
         return encoder.start_for_prediction() if isinstance(encoder, GRUDEncoder) else encoder
-
-    def _reads_summaries(self) -> bool:
-        return self.summary_size > 0
-
-    def _summary_layer(self, summaries: int, context: int) -> SummaryLayer | None:
-        if not self.summary_size:
-            return None
-        return SummaryLayer(summaries, context, self.summary_size, self.dropout)
 
     def _has_trees(self) -> bool:
         return self.trees

@@ -14,9 +14,22 @@ if TYPE_CHECKING:
 
 Objective = Literal["binary", "multiclass", "l2", "l1", "quantile"]
 
-_MOST_ROUNDS = 1000
-_ROUNDS_WITHOUT_VALIDATION = 150
+# There is at most a round for each row, within these limits. The lower holds without validation.
+_ROUNDS = 150, 1000
 _PATIENCE = 30
+_FEATURE_SHARE = 0.2  # that each tree may use
+_SETTINGS: dict[str, object] = {
+    "learning_rate": 0.05,
+    "num_leaves": 12,
+    "extra_trees": True,  # random thresholds, which give smoother and more accurate trees
+    "lambda_l2": 5.0,
+    "max_bin": 31,
+    "min_data_in_bin": 1,
+    "feature_pre_filter": False,
+    "deterministic": True,
+    "force_col_wise": True,
+    "verbosity": -1,
+}
 
 
 @storable("Trees")
@@ -37,6 +50,7 @@ class Trees:
         validation: np.ndarray,
         *,
         weights: np.ndarray | None = None,
+        start: np.ndarray | None = None,
         classes: int = 1,
         alpha: float = 0.5,
         seed: int = 0,
@@ -50,47 +64,44 @@ class Trees:
             training: Positions of rows.
             validation: Positions of other rows. It may be empty.
             weights: [N], the weight of each row.
+            start: [N, outputs], the scores of earlier trees, to which these add.
             classes: The number of classes, for ``"multiclass"``.
             alpha: The quantile, for ``"quantile"``.
             seed: The same seed gives the same trees, on any number of threads.
         """
         import lightgbm
 
-        settings = {
+        settings = _SETTINGS | {
             "objective": objective,
             "num_class": classes if objective == "multiclass" else 1,
             "alpha": alpha,
-            "learning_rate": 0.05,
-            "num_leaves": 12,
             "min_data_in_leaf": int(np.clip(len(training) // 20, 1, 40)),
-            "min_data_in_bin": 1,
-            "feature_fraction": max(0.2, min(1.0, 8 / features.shape[1])),
-            "lambda_l2": 5.0,
-            "max_bin": 31,
-            "feature_pre_filter": False,
+            "feature_fraction": max(_FEATURE_SHARE, min(1.0, 8 / features.shape[1])),
             "seed": seed,
-            "deterministic": True,
-            "force_col_wise": True,
             "num_threads": torch.get_num_threads(),
-            "verbosity": -1,
         }
 
         def dataset(rows: np.ndarray, like: lightgbm.Dataset | None = None) -> lightgbm.Dataset:
             weight = None if weights is None else weights[rows]
-            return lightgbm.Dataset(features[rows], targets[rows], like, weight, params=settings)
+            scores = None if start is None else start[rows]
+            return lightgbm.Dataset(
+                features[rows], targets[rows], like, weight, init_score=scores, params=settings
+            )
 
         learned = dataset(training)
         if not len(validation):
-            booster = lightgbm.train(settings, learned, _ROUNDS_WITHOUT_VALIDATION)
+            booster = lightgbm.train(settings, learned, _ROUNDS[0])
         else:
             stop = lightgbm.early_stopping(_PATIENCE, verbose=False)
             checked = [dataset(validation, learned)]
-            booster = lightgbm.train(settings, learned, _MOST_ROUNDS, checked, callbacks=[stop])
+            rounds = int(np.clip(len(training), *_ROUNDS))
+            booster = lightgbm.train(settings, learned, rounds, checked, callbacks=[stop])
         trees = cls(booster.model_to_string())
         if objective != "quantile" or not len(validation):
             return trees
         # Trees fit their own rows too well, so their quantiles cover too few of any others.
         errors = targets[validation] - trees.scores(features[validation])[:, 0]
+        errors -= 0 if start is None else start[validation, 0]
         weight = None if weights is None else weights[validation]
         shift = np.quantile(errors, alpha, weights=weight, method="inverted_cdf")
         return replace(trees, shift=float(shift))

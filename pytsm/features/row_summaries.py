@@ -5,63 +5,90 @@ from typing import Self
 
 import numpy as np
 import torch
+from scipy.special import ndtr, ndtri
 
 from pytsm.data import Panel
 from pytsm.data.sequences import Sequences
-from pytsm.features.scaling import RobustScaler, Scaling
-from pytsm.features.summaries import ROW_FEATURES, Summaries
+from pytsm.features.summaries import Meanings, Summaries, sample_of
 from pytsm.modelfile import storable
 from pytsm.nn.summary import summarize
-from pytsm.ops.running import OVERALL, WINDOWED
+from pytsm.ops.normal_scores import KNOTS, Curves, normal_scores
 
-_SAMPLE_ROWS = 4096
+_LEVELS = ndtr(np.linspace(-3, 3, KNOTS))  # the quantiles at which a curve has its knots
+# Knots are one if their gap is under this share of the inner knots' range, or of their own size.
+_SAME_IN_RANGE, _SAME_IN_SIZE = 1e-3, 1e-5
+# Hundreds of scores would be overfitted before an encoder has learned anything, and small inputs
+# slow that down. The last value is the most telling, and shapes come in the largest numbers.
+_GAIN, _GAINS = 0.12, {"last": 0.25, "shape": 0.06}
+# Risk often rises and falls with the time since a series began. So that a network can follow it,
+# that time is also given as ramps, each of which climbs from 0 to 1 between two of these quantiles.
+_RAMP_LEVELS = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.98, 1)
 
 
 @storable("RowSummaries")
 @dataclass(frozen=True)
 class RowSummaries:
-    """Running summaries, with the scaling that brings each of them near 1."""
+    """Running summaries, with the curves that turn them into normal scores for a network."""
 
     summaries: Summaries
-    scaler: RobustScaler
+    curves: tuple[np.ndarray, ...]  # the fields of `Curves`
+    ramp_ends: np.ndarray  # float64 durations, rising; none unless rows have prediction times
+    ramp_means: np.ndarray  # float64 [ramps]
 
     @classmethod
-    def fit(cls, data: Sequences, scaling: Scaling) -> Self:
+    def fit(cls, summaries: Summaries, data: Sequences) -> Self:
         """From matched and scaled training data."""
-        summaries = Summaries.fit(data, scaling, most_shapes=0)
-        sample = summaries.transform(
-            data[np.random.default_rng(0).permutation(len(data))[:_SAMPLE_ROWS]]
-        )
-        return cls(summaries, RobustScaler.fit([column[column == column] for column in sample.T]))
+        table = summaries.transform(sample_of(data))
+        knots, scores = _rank_curves(table)
+        statistics = summaries.width - summaries.shapes
+        scores *= [_GAINS.get(kind, _GAIN) for kind in summaries.meanings().kinds]
+        totals = np.abs(normal_scores(table, Curves(knots, scores, scores[0, :0]))).sum(0)
+        sizes = totals / np.maximum((table == table).sum(0), 1)
+        curves = knots, scores, sizes[:statistics].astype(np.float32)
+        if data.prediction_times is None:
+            return cls(summaries, curves, np.empty(0), np.empty(0))
+        durations = table[:, len(summaries.statistics)]
+        ends = np.quantile(durations.astype(float), _RAMP_LEVELS)
+        ends = ends[np.diff(ends, prepend=-np.inf) > _SAME_IN_SIZE * ends]
+        return cls(summaries, curves, ends, _ramps(durations, ends).mean(0))
 
     @property
     def width(self) -> int:
         """Of what :meth:`for_network` gives."""
-        return self.summaries.width
+        return 2 * self.summaries.width - self.summaries.shapes + len(self.ramp_means)
 
     def for_network(self, data: Sequences) -> np.ndarray:
-        """float32 [rows, width], without NaN."""
-        return np.nan_to_num(self.scaler.transform(self.summaries.transform(data)), copy=False)
+        """float32 [rows, width], without NaN: the scores, the statistics' sizes, and the ramps."""
+        table = self.summaries.transform(data)
+        scores = normal_scores(table, Curves(*self.curves))
+        if not len(self.ramp_means):
+            return scores
+        ramps = _ramps(table[:, len(self.summaries.statistics)], self.ramp_ends) - self.ramp_means
+        return np.hstack([scores, ramps.astype(np.float32)])
 
-    def meanings(self) -> "Meanings":
-        """What each feature of :meth:`for_network`, and of ``summaries``, is made from."""
-        summaries = self.summaries
-        kinds = np.array(OVERALL + WINDOWED * len(summaries.windows))[summaries.statistics]
-        windows = np.append([np.inf] * len(OVERALL), summaries.windows.repeat(len(WINDOWED)))
-        windows = np.where(kinds == "mean_before", np.inf, windows[summaries.statistics])
-        whole_row = np.full(len(ROW_FEATURES), np.inf)
-        return Meanings(
-            summaries.sources, np.append(kinds, ROW_FEATURES), np.append(windows, whole_row)
-        )
+    def meanings(self) -> Meanings:
+        """What each feature of :meth:`for_network` is made from."""
+        of_sizes, count = self.summaries.with_shapes(0).meanings(), len(self.ramp_means)
+        of_ramps = Meanings(np.full(count, -1), np.full(count, "ramp"), np.full(count, np.inf))
+        return self.summaries.meanings().followed_by(of_sizes).followed_by(of_ramps)
 
 
-@dataclass(frozen=True)
-class Meanings:
-    """For each feature, the measurements that it describes."""
+def _ramps(durations: np.ndarray, ends: np.ndarray) -> np.ndarray:
+    return ((durations[:, None] - ends[:-1]) / np.diff(ends)).clip(0, 1)
 
-    sources: np.ndarray  # int64 [F]: its variable, or -1 for the whole row
-    kinds: np.ndarray  # str [F]: its statistic, such as "last" or "max"
-    windows: np.ndarray  # float64 [F]: how far back from the prediction time it looks
+
+def _rank_curves(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Knots and their normal scores, float32 [KNOTS, F]. Tied knots share their middle rank."""
+    ordered = np.sort(table.T, axis=1).T  # NaN comes last
+    counts = (table == table).sum(0)
+    places = np.rint(_LEVELS[:, None] * np.maximum(counts - 1, 0)).astype(np.int64)
+    places[0], places[-1] = 0, np.maximum(counts - 1, 0)
+    knots = np.nan_to_num(np.take_along_axis(ordered, places, axis=0))
+    # A steep stretch between knots that differ only by rounding would magnify rounding errors.
+    least_gap = _SAME_IN_RANGE * (knots[-3] - knots[2]) + _SAME_IN_SIZE * (np.abs(knots) + 1)
+    ties = (np.diff(knots, axis=0, prepend=knots[:1]) > least_gap).cumsum(0)
+    first, last = (ties[:, None] > ties).sum(1), (ties[:, None] >= ties).sum(1) - 1
+    return knots, ndtri((_LEVELS[first] + _LEVELS[last]) / 2).astype(np.float32)
 
 
 @storable("SevenSummaries")

@@ -141,20 +141,12 @@ class Scaling:
         if isinstance(X, Sequences) and not self.variables:
             data = X  # the model matches its own columns or codes
         else:
-            if isinstance(X, Panel):
-                if X.occurrences:
-                    always_one = (self.values.center == 0) & (self.values.spread == 1)
-                    fitted_names = np.array(self.variables, object)
-                    X = named_like(X, set(fitted_names[~always_one]), set(fitted_names[always_one]))
-                _check_variables(X.variables, self.variables)
-            data = as_panel(X, self.variables)
-        if data.has_datetimes != self.has_datetimes and data.lengths.any():
-            fitted = "datetimes" if self.has_datetimes else "numbers"
-            given = "datetimes" if data.has_datetimes else "numbers"
-            raise ValueError(
-                f"the model was fitted on times that are {fitted}, and those of X are {given}; "
-                f"pass a Panel whose times are {fitted}"
-            )
+            if isinstance(X, Panel) and X.occurrences:
+                always_one = (self.values.center == 0) & (self.values.spread == 1)
+                fitted_names = np.array(self.variables, object)
+                X = named_like(X, set(fitted_names[~always_one]), set(fitted_names[always_one]))
+            data = match_variables(X, self.variables)
+        refuse_other_clock(data, self.has_datetimes)
         is_flag = np.isin(self.static.center, (0, 1)) & ~self.static_gappy
         data = with_absent_codes(data, list(compress(self.static_names, is_flag)))
         data = match_static(data, self.static_names, unknown_categories == "refuse")
@@ -183,6 +175,24 @@ def _typical_times(data: Sequences) -> tuple[float, float]:
         return 1.0, 1.0
     steps = durations / (data.lengths[rows] - 1)
     return float(np.median(steps[moving])), float(np.median(durations[moving]))
+
+
+def match_variables(X: SeriesData, variables: tuple[str, ...]) -> Panel:
+    """``X`` as a Panel of the variables that a model was fitted on."""
+    if isinstance(X, Panel):
+        _check_variables(X.variables, variables)
+    return as_panel(X, variables)
+
+
+def refuse_other_clock(data: Sequences, fitted_on_datetimes: bool) -> None:
+    """Times that are numbers cannot be compared with datetimes."""
+    if data.has_datetimes != fitted_on_datetimes and data.lengths.any():
+        fitted = "datetimes" if fitted_on_datetimes else "numbers"
+        given = "datetimes" if data.has_datetimes else "numbers"
+        raise ValueError(
+            f"the model was fitted on times that are {fitted}, and those of X are {given}; "
+            f"pass a Panel whose times are {fitted}"
+        )
 
 
 def _check_variables(given: tuple[str, ...], fitted: tuple[str, ...]) -> None:

@@ -22,7 +22,8 @@ def draw_banks(stored: StoredRows, variables: np.ndarray, centers: np.ndarray, c
     # A filter counts once half or all of its taps are inside the row, where rows are long enough.
     skips = dilations * rng.choice([TAPS // 2 - 1, TAPS - 1], count)
     skips[skips > 0.8 * steps] = 0
-    signs = np.resize(np.float32([1, -1]), (count, FILTERS, TAPS))  # blind to a series' level
+    # The taps add up to 0, so a filter is blind to a series' level.
+    signs = np.tile(np.array([1, -1], np.float32), (count, FILTERS, TAPS // 2))
     banks = Banks(
         variables[chosen],
         centers[chosen].astype(np.float32),

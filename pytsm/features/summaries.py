@@ -1,6 +1,6 @@
 """A row as a fixed table of named features, which never depend on anything after its time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -8,13 +8,20 @@ import numpy as np
 
 from pytsm.data import Visits
 from pytsm.data.sequences import Sequences
-from pytsm.features.scaling import Scaling
 from pytsm.features.shapes import draw_banks
 from pytsm.modelfile import storable
 from pytsm.ops.filters import BANK_WIDTH, Banks, filters
 from pytsm.ops.running import OVERALL, WINDOWED, StoredRows, running
 
 ROW_FEATURES = ("row_duration", "row_steps", "row_wait")
+WINDOW_KINDS = tuple(f"window_{kind}" for kind in WINDOWED)
+KINDS = OVERALL + WINDOW_KINDS
+# On ICU stays the other statistics make a model slower, and no more accurate.
+MODEL_KINDS = (
+    *("count", "last", "since_last", "mean", "min", "max", "first", "std", "trend"),
+    "window_mean",
+)
+USUAL_SHAPES = 1024
 
 _SAMPLE_ROWS = 1024  # how each variable is measured is judged on this many rows
 _LEAST_SHARE = 0.05  # of rows that have the measurements which a statistic needs
@@ -23,14 +30,36 @@ _WINDOW_SHARES = (1 / 8, 1 / 2)  # of a typical series' duration
 _NUDGE = 1 - 1e-6
 _SECONDS = {"d": 86400, "h": 3600, "min": 60, "s": 1}
 
-_TIMING = ("count", "since_last", "since_first")  # all that can be said of an occurrence
+# All that can be said of an occurrence.
+_TIMING = ("count", "since_last", "since_first", "window_count")
 # The other statistics add little to these three, unless a row has several measurements.
 _BASIC = ("count", "last", "since_last")
 _NEEDED = {"first": 2, "change": 2, "min": 2, "max": 2, "since_first": 2, "mean": 3}
 _NEEDED_BY_OTHERS = 5
 
 _DENSE_SHARE = 0.5  # of steps that have a value
-_SHORTEST_SHAPE = 6  # steps
+_SHORTEST_SHAPE = 16  # steps
+
+
+def sample_of(data: Sequences) -> Sequences:
+    """Enough rows to judge the features by, always the same ones and in random order."""
+    return data[np.random.default_rng(0).permutation(len(data))[:_SAMPLE_ROWS]]
+
+
+@dataclass(frozen=True)
+class Meanings:
+    """For each feature, the measurements that it describes."""
+
+    sources: np.ndarray  # int64 [F]: its variable, or -1 for the whole row
+    kinds: np.ndarray  # str [F]: its statistic, such as "last" or "max"
+    windows: np.ndarray  # float64 [F]: how far back from the prediction time it looks
+
+    def followed_by(self, other: "Meanings") -> "Meanings":
+        return Meanings(
+            np.append(self.sources, other.sources),
+            np.append(self.kinds, other.kinds),
+            np.append(self.windows, other.windows),
+        )
 
 
 class _Sample(NamedTuple):
@@ -43,7 +72,7 @@ class _Sample(NamedTuple):
 
     @classmethod
     def of(cls, data: Sequences) -> Self:
-        stored = _stored_rows(data[np.random.default_rng(0).permutation(len(data))[:_SAMPLE_ROWS]])
+        stored = _stored_rows(sample_of(data))
         probes = [OVERALL.index(kind) for kind in ("count", "mean", "min", "max")]
         variables, statistics = np.meshgrid(range(stored.variables), probes, indexing="ij")
         table = np.empty((len(stored.firsts), variables.size), np.float32)
@@ -56,13 +85,11 @@ class _Sample(NamedTuple):
         shares = {n: (self.counts >= n).mean(0) for n in {1, _NEEDED_BY_OTHERS, *_NEEDED.values()}}
         usefulness = np.empty((len(self.varies), len(kinds)))
         for place, kind in enumerate(kinds):
-            overall = place < len(OVERALL)
             informative = True if kind in _TIMING else self.varies
-            if overall and kind in _BASIC:
+            if kind in _BASIC:
                 usefulness[:, place] = shares[1] * informative
                 continue
-            needed = _NEEDED.get(kind, _NEEDED_BY_OTHERS) if overall else _NEEDED_BY_OTHERS
-            share = shares[needed] * informative
+            share = shares[_NEEDED.get(kind, _NEEDED_BY_OTHERS)] * informative
             usefulness[:, place] = np.where(prune & (share < _LEAST_SHARE), -1, share / 4)
         return usefulness
 
@@ -92,32 +119,40 @@ class Summaries:
     def fit(
         cls,
         data: Sequences,
-        scaling: Scaling,
+        kinds: Collection[str] | None = None,
         windows: Sequence[float] | None = None,
         most_statistics: int = 1024,
-        most_shapes: int | None = None,
-        prune: bool = True,
+        most_shapes: int = USUAL_SHAPES,
     ) -> Self:
         """Chooses the features, preferring the variables that most rows have.
 
-        With ``prune``, a variable that is seldom measured gets few even where there is room. Dense
-        series get up to ``most_shapes`` shape features; by default, fewer the more rows there are.
+        Args:
+            data: The training rows.
+            kinds: The statistics of every variable, from ``KINDS``. By default they are chosen for
+                a model, and a variable that is seldom measured gets few.
+            windows: Their spans, in the data's unit of time. By default they suit a typical row.
+            most_statistics: The limit for all variables together.
+            most_shapes: How many shape features dense series get. Other series get none.
         """
         if windows is None:
-            duration = scaling.duration * scaling.time_scale
-            windows = sorted({_rounded(duration * s, data.has_datetimes) for s in _WINDOW_SHARES})
+            windows = _usual_windows(data)
         sample = _Sample.of(data)
-        kinds = OVERALL + WINDOWED * len(windows)
-        usefulness = sample.usefulness(kinds, prune)
+        numbered = OVERALL + WINDOW_KINDS * len(windows)
+        usefulness = sample.usefulness(numbered, prune=kinds is None)
+        wanted = np.isin(numbered, MODEL_KINDS if kinds is None else list(kinds))
+        of_occurrences = np.isin(numbered, _TIMING)
+        if kinds is None:
+            wanted = np.where(sample.varies[:, None], wanted, of_occurrences)
         if isinstance(data, Visits):
-            usefulness[:, ~np.isin(kinds, _TIMING)] = -1
+            wanted &= of_occurrences
+        usefulness = np.where(wanted, usefulness, -1)
         best = np.argsort(-usefulness, axis=None, kind="stable")[:most_statistics]
-        described, statistics = np.divmod(np.sort(best[usefulness.flat[best] >= 0]), len(kinds))
+        described, statistics = np.divmod(np.sort(best[usefulness.flat[best] >= 0]), len(numbered))
 
         dense = sample.dense_variables()
-        shapes = _affordable_shapes(len(data)) if most_shapes is None else most_shapes
         centers = np.nanmedian(sample.means[:, dense], axis=0) if len(dense) else np.empty(0)
-        banks = draw_banks(sample.stored, dense, centers, shapes // BANK_WIDTH if len(dense) else 0)
+        count = most_shapes // BANK_WIDTH if len(dense) else 0
+        banks = draw_banks(sample.stored, dense, centers, count)
         spans = np.array(windows, float)
         return cls(data.column_names, spans, data.has_datetimes, described, statistics, (*banks,))
 
@@ -153,21 +188,35 @@ class Summaries:
             for source, label in zip(self.sources, labels, strict=True)
         )
 
+    def meanings(self) -> Meanings:
+        """What each feature is made from."""
+        kinds = np.array(OVERALL + WINDOWED * len(self.windows))[self.statistics]
+        spans = np.append([np.inf] * len(OVERALL), self.windows.repeat(len(WINDOWED)))
+        windows = np.full(self.width, np.inf)
+        windows[: len(kinds)] = np.where(kinds == "mean_before", np.inf, spans[self.statistics])
+        others = [*ROW_FEATURES, *["shape"] * self.shapes]
+        return Meanings(self.sources, np.append(kinds, others), windows)
+
     def with_shapes(self, most: int) -> Self:
         """The same features, without the shape features after the first ``most``."""
         count = most // BANK_WIDTH
         variables, centers, *by_bank = self.filters
         return replace(self, filters=(variables, centers, *(part[:count] for part in by_bank)))
 
-    def transform(self, data: Sequences) -> np.ndarray:
-        """float32 [rows, width], with NaN where a row has too few measurements for a feature."""
+    def transform(self, data: Sequences, static: np.ndarray | None = None) -> np.ndarray:
+        """float32 [rows, width], with NaN where a row has too few measurements for a feature.
+
+        The columns of ``static`` [rows, S] are added at the end.
+        """
         stored = _stored_rows(data)
-        features = np.empty((len(data), self.width), np.float32)
+        more = 0 if static is None else static.shape[1]
+        features = np.empty((len(data), self.width + more), np.float32)
         running(stored, self.windows * _NUDGE, self.described, self.statistics, features)
         whole_row = np.stack([stored.durations(), stored.lengths, stored.waits], axis=1)
         features[:, len(self.statistics) : self.width - self.shapes] = whole_row
         if self.shapes:
-            filters(stored, self.banks, features)
+            filters(stored, self.banks, features, self.width - self.shapes)
+        features[:, self.width :] = static
         return features
 
 
@@ -176,9 +225,10 @@ def _stored_rows(data: Sequences) -> StoredRows:
     return StoredRows(cells, len(data.column_names), ticks, unit, firsts, data.lengths, data.waits)
 
 
-def _affordable_shapes(rows: int) -> int:
-    """Few rows need many shape features and can afford them. The table stays under 256 MB."""
-    return int(np.clip(2**24 // rows, 1024, 10_240)) if rows <= 2**16 else 0
+def _usual_windows(data: Sequences) -> list[float]:
+    durations = data.durations[data.durations > 0]
+    typical = float(np.median(durations)) if len(durations) else 1.0
+    return sorted({_rounded(typical * share, data.has_datetimes) for share in _WINDOW_SHARES})
 
 
 def _rounded(duration: float, has_datetimes: bool) -> float:

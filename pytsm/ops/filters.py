@@ -54,10 +54,9 @@ def responses(
     return np.add.reduce(taps[:, :, None] * weights[:, None])  # tap by tap, as the kernel adds
 
 
-def filters_reference(stored: StoredRows, banks: Banks, features: np.ndarray) -> None:
+def filters_reference(stored: StoredRows, banks: Banks, features: np.ndarray, start: int) -> None:
     """:func:`filters` in plain NumPy, which computes each row by itself."""
-    start = features.shape[1] - len(banks.reads) * BANK_WIDTH
-    features[:, start:] = np.nan
+    features[:, start : start + len(banks.reads) * BANK_WIDTH] = np.nan
     for chunk in stored.chunks():
         owners, steps = stored.steps_of(chunk)
         signals = signals_of(stored, owners, steps, banks)
@@ -75,15 +74,15 @@ def filters_reference(stored: StoredRows, banks: Banks, features: np.ndarray) ->
             features[rows, first : first + BANK_WIDTH] = counts / np.where(totals, totals, np.nan)
 
 
-def filters(stored: StoredRows, banks: Banks, features: np.ndarray) -> None:
+def filters(stored: StoredRows, banks: Banks, features: np.ndarray, start: int) -> None:
     """Writes the share of each row's steps at which each filter exceeds each of its thresholds.
 
-    The shares go to the last ``banks * BANK_WIDTH`` columns of ``features``, float32 [rows, width].
-    A gap takes the last value before it. A row without steps that count gets NaN.
+    The shares go to ``banks * BANK_WIDTH`` columns of ``features``, float32 [rows, width], from
+    ``start`` on. A gap takes the last value before it. A row without steps that count gets NaN.
     """
     if not (kernels := backends.cpu_kernels()):
-        return filters_reference(stored, banks, features)
+        return filters_reference(stored, banks, features, start)
     buffers, sizes = stored.for_kernel()
     buffers |= banks._asdict() | {"features": features}
-    shape = len(banks.reads), len(banks.variables), features.shape[1]
+    shape = len(banks.reads), len(banks.variables), features.shape[1], start
     kernels.filters(buffers, sizes, *shape, torch.get_num_threads())

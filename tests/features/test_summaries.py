@@ -4,12 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytsm.data import Panel, Visits
-from pytsm.features.scaling import Scaling
-from pytsm.features.summaries import Summaries
+from pytsm.features.summaries import KINDS, Summaries
 
 
 def fitted(data, **options):
-    return Summaries.fit(data, Scaling.fit(data), **options)
+    return Summaries.fit(data, KINDS, most_shapes=128, **options)
 
 
 def random_series(seed, missing, steps=24):
@@ -47,7 +46,7 @@ def test_each_step_and_at_agree_on_any_origin_of_the_clock(missing):
 
 def test_codes_are_described_by_how_often_and_when():
     visits = Visits.from_lists([[["a"], ["a", "b"], ["b"]], [["b"]]], [[0, 10, 30], [5]])
-    summaries = fitted(visits, windows=[15], prune=False)
+    summaries = fitted(visits, windows=[15])
     features = summaries.transform(visits.at([0, 1], [32, 1]))
     table = dict(zip(summaries.names, features.T, strict=True))
     assert not any("mean" in name or name.endswith("a_last") for name in table)

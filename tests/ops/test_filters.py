@@ -16,7 +16,7 @@ from tests.running_cases import Table, random_rows
 
 def compute(function, stored, banks):
     features = np.full((len(stored.firsts), 3 + len(banks.reads) * BANK_WIDTH), -7, np.float32)
-    function(stored, banks, features)
+    function(stored, banks, features, 3)
     assert np.all(features[:, :3] == -7)
     return features[:, 3:]
 

@@ -80,14 +80,15 @@ void run_running(const py::dict& named, const py::dict& sizes, int64_t windows, 
   running::run(problem, threads);
 }
 
-// Writes the last columns of `features`.
+// Writes the columns of `features` from `start` on.
 void run_filters(const py::dict& named, const py::dict& sizes, int64_t banks, int64_t slots,
-                 int64_t stride, int threads) {
+                 int64_t stride, int64_t start, int threads) {
   using namespace filters;
   const Buffers buffers(named);
   const StoredRows stored = stored_rows(buffers, sizes);
   const int64_t width = banks * kThresholds * kFilters;
-  require(0 <= width && width <= stride, "features is too narrow for the filters");
+  require(0 <= width && 0 <= start && start <= stride - width,
+          "features is too narrow for the filters");
   const Problem problem{stored,
                         banks,
                         slots,
@@ -99,7 +100,7 @@ void run_filters(const py::dict& named, const py::dict& sizes, int64_t banks, in
                         buffers.required<const int64_t>("skips", banks),
                         buffers.required<const float>("weights", banks * kTaps * kFilters),
                         buffers.required<const float>("thresholds", width),
-                        buffers.required<float>("features", stored.rows * stride) + stride - width};
+                        buffers.required<float>("features", stored.rows * stride) + start};
   require(all_below(problem.variables, slots, stored.variables), "a variable is out of range");
   require(all_below(problem.reads, banks, slots), "a bank's variable is out of range");
   require(all_below(problem.dilations, banks, INT64_MAX), "a dilation is negative");

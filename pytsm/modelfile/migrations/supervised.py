@@ -17,7 +17,7 @@ def classifier_to_2(model: Fields) -> None:
 
 def _ensemble_to_2(model: Fields) -> None:
     classifier_to_2(model)
-    model["fitted"].update(summaries_=None, blend_=None, stepwise_=False)
+    model["fitted"].update(summaries_=None, blend_=None, merged_steps_=1, stepwise_=False)
     model["fitted"].setdefault("vocabulary_", None)
 
 
