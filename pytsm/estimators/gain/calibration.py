@@ -97,7 +97,8 @@ class Calibration:
         # The training values say nothing of a prediction that lies clearly outside their range.
         value = value.clip(*columns.scaled(columns.limits[:, at], at))
         far = np.flatnonzero(np.abs(value - value.clip(*columns.usual[:, at])) > error / 2)
-        drawn[far] = columns.unscaled(value[far] + error[far] * ratios[far], at)
+        if len(far):
+            drawn[far] = columns.unscaled(value[far] + error[far] * ratios[far], at)
         return drawn
 
 
@@ -135,10 +136,11 @@ def _score_interval(
     """The middle and the half width, in normal scores, of each prediction's interval."""
     assert columns.distributions is not None
     value = prediction.value.astype(float).clip(*columns.usual[:, at])
-    low = columns.distributions.scores_of(at, columns.unscaled(value - prediction.error, at), "low")
-    high = columns.distributions.scores_of(
-        at, columns.unscaled(value + prediction.error, at), "high"
+    least, most = columns.unscaled(
+        np.array([value - prediction.error, value + prediction.error]), at
     )
+    low = columns.distributions.scores_of(at, least, "low")
+    high = columns.distributions.scores_of(at, most, "high")
     return (low + high) / 2, np.maximum((high - low) / 2, 1e-9)
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
 from typing import Literal, Self
 
 import numpy as np
@@ -14,6 +16,7 @@ TIES = 3  # a value that occurs this often is no accident: it is a limit, a code
 _MOST_TIED = 256  # values of a column that keep their exact share
 _MOST_QUANTILES = 160
 _TAIL = 0.005  # the least value has the normal score of this rank, and not minus infinity
+_END = -ndtri(_TAIL)  # the normal score of the greatest value
 
 
 @storable("Distributions")
@@ -36,23 +39,30 @@ class Distributions:
         offsets = offsets_of(np.array([len(part) for part in ranks]))
         return cls(np.concatenate(ranks), np.concatenate(values), offsets)
 
-    def _points(self, at: int) -> tuple[np.ndarray, np.ndarray]:
-        """The normal scores and the values of one column's points."""
-        own = slice(self.offsets[at], self.offsets[at + 1])
-        return ndtri(_TAIL + (1 - 2 * _TAIL) * self.ranks[own]), self.values[own]
+    @cached_property
+    def _points(self) -> list[dict[str, tuple[np.ndarray, np.ndarray]]]:
+        """For each column, the values and normal scores of ``"all"`` its points.
+
+        ``"low"`` and ``"high"`` have only the first or the last point of each repeated value.
+        """
+        all_scores, columns = ndtri(_TAIL + (1 - 2 * _TAIL) * self.ranks), []
+        for start, stop in pairwise(self.offsets):
+            values, scores = self.values[start:stop], all_scores[start:stop]
+            low = np.diff(values, prepend=-np.inf) > 0
+            high = np.diff(values, append=np.inf) > 0
+            sides: dict[str, slice | np.ndarray] = {"all": slice(None), "low": low, "high": high}
+            columns.append({side: (values[kept], scores[kept]) for side, kept in sides.items()})
+        return columns
 
     def scores_of(self, at: int, values: np.ndarray, side: Literal["low", "high"]) -> np.ndarray:
         """These values' normal scores in column ``at``. ``side`` chooses within a repeated one."""
-        scores, points = self._points(at)
-        changes = points[1:] > points[:-1]
-        chosen = np.append(True, changes) if side == "low" else np.append(changes, True)
-        return np.interp(values, points[chosen], scores[chosen])
+        return np.interp(values, *self._points[at][side])
 
     def values_at(self, at: int, scores: np.ndarray) -> np.ndarray:
         """The inverse of :meth:`scores_of`. A score beyond either end is reflected there."""
-        end = -ndtri(_TAIL)
-        inside = scores.clip(-end, end)
-        return np.interp(inside - (scores - inside).clip(-end, end), *self._points(at))
+        known_values, known_scores = self._points[at]["all"]
+        inside = scores.clip(-_END, _END)
+        return np.interp(inside - (scores - inside).clip(-_END, _END), known_scores, known_values)
 
 
 def quantile_points(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

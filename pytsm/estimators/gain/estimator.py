@@ -18,7 +18,7 @@ from pytsm.data import Panel, names
 from pytsm.data.cells import from_observed, offsets_of
 from pytsm.estimators.base import Estimator
 from pytsm.estimators.gain import gaussian
-from pytsm.estimators.gain.calibration import Calibration
+from pytsm.estimators.gain.calibration import Calibration, Prediction
 from pytsm.estimators.gain.classes import spelled_like
 from pytsm.estimators.gain.columns import Columns, Scale
 from pytsm.estimators.gain.held_out import CellList, hide_variables, hold_out
@@ -147,8 +147,11 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
         held, shown = cells.take(is_held).by_row(), self._filler_of(cells.take(~is_held), view)
         is_class = np.isin(held.columns, list(self.columns_.classes))
 
+        checks: list[Prediction] = []  # of the held cells, after each epoch
+
         def validate() -> float:
-            misses = np.abs(shown.predict_cells(held).value - held.values)
+            checks.append(shown.predict_cells(held))
+            misses = np.abs(checks[-1].value - held.values)
             return float(np.where(is_class, misses > 0, misses).mean())
 
         if share and is_held.any():
@@ -160,8 +163,9 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
             x, hidden = cells.dense(shown.x.shape)[:, numeric], np.isnan(shown.x[:, numeric])
             without_held, self.gaussian_ = gaussian.fit(x, hidden & ~np.isnan(x), rng)
             shown = replace(shown, gaussian=without_held)
+        predicted = checks[self.history_.best_epoch] if checks else shown.predict_cells(held)
         self.calibration_: Calibration = Calibration.fit(
-            self.columns_, held, shown.predict_cells(held), shown.simple_cells(held), timed, rng
+            self.columns_, held, predicted, shown.simple_cells(held), timed, rng
         )
         if timed:
             left, absent = hide_variables(view, cells, rng)
@@ -246,32 +250,33 @@ class GAINImputer(OneToOneFeatureMixin, TransformerMixin, Estimator, auto_wrap_o
                 f"X has {len(view.names)} features, but GAINImputer is expecting "
                 f"{self.n_features_in_} features as input"
             )
-        if len(left := self.unmodelled_[view.missing[:, self.unmodelled_].any(0)]):
+        left = [place for place in self.unmodelled_ if view.missing[:, place].any()]
+        if left:
             warnings.warn(
                 f"the columns {names.preview(view.names[place] for place in left)} keep their "
                 "gaps: in training they were empty, held ids, or held neither numbers nor "
                 "repeating classes",
                 stacklevel=3,
             )
-        if self.scaling_ is not None and view.panel is not None:
+        if self.scaling_ is not None:
             given = X.variables if by_name and isinstance(X, Panel) else self.scaling_.variables
-            self._compare_series(view.panel, given, self.scaling_)
+            self._compare_series(view, given, self.scaling_)
         return view
 
-    def _compare_series(self, panel: Panel, given: tuple[str, ...], scaling: Scaling) -> None:
+    def _compare_series(self, view: TableView, given: tuple[str, ...], scaling: Scaling) -> None:
         """Compares new series with those of training. ``given`` are the variables that X had.
 
         To fill a variable that X has, however empty it is, is what the caller asks for. So only
         a variable that X lacks altogether can be refused as absent.
         """
-        fitted = self.get_feature_names_out()  # an array's variables are matched by position
-        panel = replace(panel, variables=(*fitted, *panel.variables[len(fitted) :]))
-        # A file of format 1 remembers no variables here.
-        scaling = replace(scaling, variables=scaling.variables or panel.variables)
-        leeway = self._leeway()
-        present = np.array(scaling.variables)[names.positions(scaling.variables, given) >= 0]
-        allowed = {*names.distinct(leeway["allow_absent"], "allow_absent"), *present.tolist()}
-        scaling.match(panel.select(scaling.variables), list(allowed), leeway["unknown_categories"])
+        panel, leeway = view.panel, self._leeway()
+        assert panel is not None
+        allowed = set(names.distinct(leeway["allow_absent"], "allow_absent"))
+        if variables := scaling.variables:  # a file of format 1 remembers none here
+            # The columns stand in the order of training, under any spelling or an array's names.
+            panel = replace(panel.select(self._modelled(view)), variables=variables)
+            allowed.update(np.array(variables)[names.positions(variables, given) >= 0].tolist())
+        scaling.match(panel, list(allowed), leeway["unknown_categories"])
 
     def _compare_table(self, view: TableView, numbers: np.ndarray) -> None:
         """Warns of the numeric columns, given as ``numbers``, that seem to be in another unit."""

@@ -16,6 +16,7 @@ from pytsm.estimators.gain.columns import Columns
 from pytsm.estimators.gain.held_out import CellList
 from pytsm.estimators.gain.tables import torch_generator, values_and_errors
 from pytsm.features.scaling import Scaling
+from pytsm.features.static import match_static
 from pytsm.missingness.fills import NearestValues
 from pytsm.nn.gain import GAIN
 from pytsm.nn.gain_series import REACH
@@ -54,8 +55,7 @@ class SeriesFiller:
         self.encoded, self.columns, self.network = encoded, columns, network
         self.tamed = encoded.map_values(columns.tame)
         # The values are scaled and compared already; ``scaling`` is for times and static features.
-        scaling = replace(scaling, variables=encoded.variables, profile=None)
-        matched = scaling.match(self.tamed, unknown_categories="ignore")
+        matched = match_static(self.tamed, scaling.static_names, refuse_unknown=False)
         static, device = scaling.scaled_static(matched), network.slots.owner.device
         self.inputs = ScaledRows(matched, static, scaling.time_scale, device)
 
