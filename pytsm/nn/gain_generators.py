@@ -104,7 +104,7 @@ class Trunk(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         for depth, layer in enumerate(self.hidden):
-            x = F.silu(layer(x))
+            x = F.silu(layer(x), inplace=not torch.is_grad_enabled())  # fresh memory is slow
             if depth and self.training and self.dropout:
                 x = x * dropout_mask(x.shape, self.dropout, x)
         return self.output(x)
