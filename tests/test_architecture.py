@@ -70,6 +70,7 @@ def test_private_names_stay_in_their_module():
 
     own = {module: own_names(tree) for module, tree in SOURCES.items()}
     private = {name for names in own.values() for name in names if re.match(r"_[^_]", name)}
+    private -= {"_fields", "_replace"}  # a named tuple's public methods
     used = []
     for module, tree in SOURCES.items():
         attributes = [a for a in nodes(tree, ast.Attribute) if ast.unparse(a.value) != "super()"]
