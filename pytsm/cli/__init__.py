@@ -23,6 +23,7 @@ from pytsm.cli import (
     info,
     predicting,
     searching,
+    summarizing,
 )
 from pytsm.cli.arguments import StrictCommand, expanded
 from pytsm.cli.messages import Flag, in_flags
@@ -36,6 +37,7 @@ _COMMANDS: list[Callable[..., None]] = [
     predicting.predict,
     evaluating.evaluate,
     predicting.embed,
+    summarizing.summarize,
     imputing.impute,
     explaining.cluster,
     explaining.explain,

@@ -221,6 +221,15 @@ def test_meds_in_and_out(cohort, y):
     np.testing.assert_allclose(out["predicted_boolean_probability"], expected, 1e-5)
 
 
+def test_summaries_of_new_data_have_the_training_datas_columns(cohort, panel):
+    cohort[0][:9].drop(columns="b").to_csv("new.csv", index=False)
+    table = run("summarize new.csv --like wide.csv --each-step --spans 2").table
+    summarizer = pytsm.Summarizer(windows=[2]).fit(panel.each_step())
+    expected = summarizer.transform(pytsm.read_panel("new.csv").each_step())
+    assert list(table) == ["id", "time", *expected]
+    np.testing.assert_allclose(table[list(expected)], expected, 1e-6)
+
+
 def test_your_own_encoder():
     Path("mine.py").write_text(
         "import torch\n"
