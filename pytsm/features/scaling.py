@@ -144,7 +144,8 @@ class Scaling:
             if isinstance(X, Panel) and X.occurrences:
                 always_one = (self.values.center == 0) & (self.values.spread == 1)
                 fitted_names = np.array(self.variables, object)
-                X = named_like(X, set(fitted_names[~always_one]), set(fitted_names[always_one]))
+                measured = ~always_one & ~np.isnan(self.values.center)  # NaN: never seen
+                X = named_like(X, set(fitted_names[measured]), set(fitted_names[always_one]))
             data = match_variables(X, self.variables)
         refuse_other_clock(data, self.has_datetimes)
         is_flag = np.isin(self.static.center, (0, 1)) & ~self.static_gappy

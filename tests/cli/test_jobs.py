@@ -81,6 +81,12 @@ def test_a_label_is_never_an_input(cohort, arguments):
     assert scaling.static_names == (("ward=x", "ward=y") if "people" in arguments else ())
 
 
+def test_the_default_model_gives_decay_curves():
+    run(f"fit wide.csv --labels labels.csv {QUICK} --set max_epochs=1 --set n_members=1 -o m")
+    assert isinstance(pytsm.load("m"), pytsm.Classifier)
+    assert list(run("explain m --gap 1 --gap 2").table["gap"][:2]) == [1, 2]
+
+
 def test_several_labels(cohort):
     labels = cohort[1].assign(**{"well, or not": 1 - cohort[1]["sick"]})
     labels.to_csv("labels.csv", index=False)
