@@ -20,12 +20,21 @@ from pytsm.ops.steps import StepLayout
 
 
 class AttentionEncoder(Encoder):
-    """The pooled steps of each series. ``options`` go to ``TimeAwareAttention``.
+    """Turns each series into a vector with HiTANet's time-aware attention.
 
-    With a ``vocabulary`` it reads batches of ``vocabulary.apply(visits)``, and without one of a
-    Panel, where a step's vector comes from each variable's latest value and mean so far. In
-    training, ``input_dropout`` is the chance that a series' variable is hidden. A ``stepwise``
-    encoder reads the gaps between steps, not their ages, and so is causal.
+    For a Panel, a step's vector comes from each variable's latest value and its mean so far.
+
+    Args:
+        scaling: The fitted scaling, which names the variables and gives a typical duration.
+        width: Of a step's vector and of the result.
+        vocabulary: For Visits. Batches must then come from ``vocabulary.apply(visits)``.
+        input_dropout: For a Panel, the chance that a series' variable is hidden in training.
+        stepwise: Reads the gaps between steps instead of their ages, which makes the encoder
+            causal. It needs the option ``causal=True``.
+        options: Go to :class:`pytsm.nn.TimeAwareAttention`.
+
+    Example:
+        >>> encoder = AttentionEncoder(model.scaling_, width=32, heads=2)
     """
 
     takes_sparse = True

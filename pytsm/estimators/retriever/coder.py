@@ -124,7 +124,7 @@ class Coder(Estimator):
         self.vocabulary_ = Vocabulary.fit(data) if isinstance(data, Visits) else None
         inputs, timeline = self._inputs(data).for_many_passes(), Timeline.of(data)
         risk = 0.0 if self.vocabulary_ else sensor_risk(timeline.groups, labels)
-        self._choose_metric(inputs.data, labels, timeline.groups if risk >= 0.5 else None, rng)
+        self._choose_metric(inputs.data, labels, timeline.groups if risk >= 0.5 else None)
         self._choose_noise_and_detail(risk, labels)
         first_rows = np.arange(len(inputs))[:3]
         if isinstance(self.encoder, nn.Module):
@@ -133,7 +133,7 @@ class Coder(Estimator):
         network = self._start()
         inputs.map(network.eval(), first_rows)  # gives an own encoder's lazy layers their weights
         if self.metric_ == "euclidean":
-            values = inputs.data[sample_rows(inputs.data, rng)].values
+            values = inputs.data[sample_rows(inputs.data)].values
             network.sketch.fit_weights(torch.from_numpy(values))
         sample = rng.permutation(len(inputs))[:_SAMPLE_ROWS]
         affordable = max(_SAMPLE_FEATURES // network.sketch.width, self.bits)
@@ -147,11 +147,7 @@ class Coder(Estimator):
         network.fit_thresholds(inputs.map(network, sample, network.width))
 
     def _choose_metric(
-        self,
-        scaled: Sequences,
-        labels: np.ndarray | None,
-        series: np.ndarray | None,
-        rng: np.random.Generator,
+        self, scaled: Sequences, labels: np.ndarray | None, series: np.ndarray | None
     ) -> None:
         """``series`` gives each row's series, if the rows are windows of only a few."""
         self.metric_: Metric | None = None if self.metric == "auto" else self.metric
@@ -160,7 +156,7 @@ class Coder(Estimator):
                 raise ValueError("metric, jitter and step_dropout need a Panel, not Visits")
             return
         if self.metric == "auto" and labels is None and not (scaled.static_names and scaled.whole):
-            rows = sample_rows(scaled, rng)
+            rows = sample_rows(scaled)
             if suits_distances(scaled[rows], None if series is None else series[rows]):
                 self.metric_ = "euclidean"
         if self.metric_:

@@ -14,6 +14,7 @@ from pytsm.features.batch import Batch
 from pytsm.features.scaling import Scaling
 from pytsm.nn.summary import summarize
 from pytsm.ops.summary import STATISTICS, summary
+from pytsm.training.seeding import seeded
 
 _CODE_FEATURES = 256
 _WILDEST = 4.0  # a scaled value, at 27 spreads; wilder ones would take all of a signal's bits
@@ -77,10 +78,10 @@ def scaled_by_row(batch: Batch) -> Batch:
     return replace(batch, values=((x - mean) * factor).asinh())
 
 
-def sample_rows(data: Panel, rng: np.random.Generator) -> np.ndarray:
-    """The positions of some random rows, few enough to hold as one padded array."""
+def sample_rows(data: Panel) -> np.ndarray:
+    """The positions of a fixed random choice of rows, few enough to hold as one padded array."""
     count = max(_SAMPLE_CELLS // max(data.shape[1] * data.shape[2], 1), 2)
-    return rng.permutation(len(data))[:count]
+    return np.random.default_rng(0).permutation(len(data))[:count]
 
 
 def suits_distances(scaled: Panel, series: np.ndarray | None) -> bool:
@@ -100,7 +101,8 @@ def suits_distances(scaled: Panel, series: np.ndarray | None) -> bool:
         if np.square(levels).mean() > x.square().mean() / 3:
             return False
     points = x.flatten(1) - x.flatten(1).mean(0)
-    sizes = torch.svd_lowrank(points, min(_MAIN_COMPONENTS, *points.shape), niter=4)[1]
+    with seeded(0, points.device):  # so that the answer is the same for every seed
+        sizes = torch.svd_lowrank(points, min(_MAIN_COMPONENTS, *points.shape), niter=4)[1]
     return bool(sizes.square().sum() > 0.7 * points.square().sum())
 
 
