@@ -22,12 +22,12 @@ if TYPE_CHECKING:
 _REMEMBERED = (
     *("id", "time", "variable", "value", "columns", "code", "static", "categorical"),
     *("window", "stride", "missing", "timezone", "label", "ignore"),
-    *("origin", "repeats", "occurrences", "bounds"),
+    *("origin", "repeats", "occurrences", "units", "bounds"),
 )
 _LAYOUT = ("variable", "value", "columns", "code")
 _OF_SERIES = (
     *("window", "stride", "static", "static_file", "code", "value", "ids", "origin", "split"),
-    *("repeats", "occurrences", "skip_incomplete"),
+    *("repeats", "occurrences", "units", "skip_incomplete"),
 )
 _SPELLING = (
     *("missing", "decimal", "dayfirst", "time_format", "timezone", "encoding"),
@@ -68,6 +68,7 @@ class Reading:
     occurrences: Annotated[
         bool | None, _flag("--occurrences/--no-occurrences", "Keep codes without a value.")
     ] = None
+    units: Annotated[str | None, _option("For a variable in two units.", "split|ignore")] = None
     window: Annotated[str | None, _option("Cut into windows: 25 steps, or 6h.", "SIZE")] = None
     stride: Annotated[str | None, _option("From one window to the next.", "SIZE")] = None
     missing: Annotated[list[str] | None, _option("Means unknown, as -999 may.", "TEXT")] = None
@@ -202,6 +203,14 @@ class Reading:
             if getattr(self, name) is not None:
                 raise BadParameter(reason, param_hint="--" + name.replace("_", "-"))
 
+    def _units(self) -> Any:
+        """--ignore with the column of units means --units ignore."""
+        from pytsm.data.names import fold
+        from pytsm.data.reading.units import UNIT_COLUMNS
+
+        is_ignored = any(fold(name) in UNIT_COLUMNS for name in listed(self.ignore))
+        return self.units or ("ignore" if is_ignored else None)
+
     def _static(self) -> "list[str] | pd.DataFrame":
         id, chosen = self.keys["id"], listed(self.static)
         if self.static_file is None:
@@ -231,12 +240,13 @@ class Reading:
         header = self.columns_of(source, expected, is_data=True)
         rest = self._inputs(header, [*self._key_columns, *static])
         if self.code or (list(map(fold, rest)) == ["code"] and not columns):
-            unused = "variable", "value", "columns", "repeats", "occurrences"
+            unused = "variable", "value", "columns", "repeats", "occurrences", "units"
             self._refuse(unused, "it is for measurements, and visits have only codes")
             return arguments | {"code": self.code or "code"}
         if not any(layout.values()) and {"variable", "value"} <= set(map(fold, rest)):
             layout = {"variable": "variable", "value": "value"}
         arguments |= {"repeats": self.repeats, "occurrences": self.occurrences}
+        arguments["units"] = self._units()
         if any(layout.values()):
             return arguments | layout | {"columns": columns or None}
         return arguments | {"columns": columns or rest}
@@ -275,6 +285,7 @@ class Reading:
             columns=listed(self.columns) or None,
             value=self.value,
             repeats=self.repeats,
+            units=self._units(),
             **self._cohort(),
             **self.data_spelling,
         )

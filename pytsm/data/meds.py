@@ -23,6 +23,7 @@ from pytsm.data.reading.repeats import Repeats
 from pytsm.data.reading.rows import RowReader
 from pytsm.data.reading.sources import Source, first_table
 from pytsm.data.reading.static import MAX_CATEGORIES
+from pytsm.data.reading.units import Units
 from pytsm.files import replacing
 
 LABEL_COLUMNS = "boolean_value", "integer_value", "float_value", "categorical_value"
@@ -37,6 +38,7 @@ def read_meds(
     columns: Sequence[str] | None = None,
     value: str | None = None,
     repeats: Repeats | None = None,
+    units: Units | None = None,
     **spelling: Any,
 ) -> Panel:
     """Reads MEDS events.
@@ -49,7 +51,8 @@ def read_meds(
         source: The data set's folder, which holds ``data``, or any of its shards.
         split: Reads only the subjects of this split, such as "train".
         value: The column of numbers; by default ``numeric_value``, or else ``value``.
-        ids: As for :func:`read_panel`, like ``origin``, ``columns``, ``repeats`` and ``spelling``.
+        ids: As for :func:`read_panel`, like ``origin``, ``columns``, ``repeats``, ``units``
+            and ``spelling``.
 
     Returns:
         A Panel with a row for each subject.
@@ -69,7 +72,7 @@ def read_meds(
     source = meds_shards(source)
     header = first_table(source, ["subject_id", "code"], Spelling(**spelling)).header
     value = value or next((name for name in ("numeric_value", "value") if name in header), None)
-    reader = _EventReader(source, value, columns, ids=ids, origin=origin, **spelling)
+    reader = _EventReader(source, value, columns, ids=ids, origin=origin, units=units, **spelling)
     return assemble(Panel, reader, repeats)
 
 

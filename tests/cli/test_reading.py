@@ -68,6 +68,14 @@ def test_files_without_ids_or_a_header():
     assert panel.ids.tolist() == ["a", "b"] and panel.values.tolist() == [[60], [61], [90]]
 
 
+def test_a_variable_in_two_units():
+    Path("l.csv").write_text("id,time,variable,value,unit\n1,0,a,90,mg\n1,1,a,5,g\n")
+    refused("impute l.csv", 1, "--units split")
+    assert run(f"impute l.csv --units split {GAIN}").out.startswith("id,time,a (g),a (mg)\n")
+    for reading in Reading(units="ignore"), Reading(ignore="unit"):
+        assert reading.whole(["l.csv"]).values.tolist() == [[90], [5]]
+
+
 def test_meds_is_recognised():
     Path("data").mkdir(), Path("metadata").mkdir()
     events = {"subject_id": [1, 2], "time": pd.Timestamp("2024"), "code": ["K", "flu"]}

@@ -3,6 +3,7 @@
 import datetime
 import uuid
 from decimal import Decimal
+from functools import partial
 
 import numpy as np
 import openpyxl
@@ -269,6 +270,38 @@ def test_rows_without_a_time_or_an_id(file, read):
     assert read_visits(path, code="variable", skip_incomplete=True).lengths.tolist() == [1]
     with pytest.raises(ValueError, match="variable= and value="):
         read(file(lines("id,time,test,result,unit / 1,0,a,1,mg")))
+
+
+@pytest.mark.parametrize("column", ["unit", "Units", "VALUEUOM", "uom"])
+def test_a_variable_in_two_units(file, read, column):
+    rows = "1,0,glu,90,mg/dL / 1,1,glu,5,mmol/L / 1,2,glu,99,MG/ DL / 1,2,pH,7,"
+    path = file(lines(f"id,time,variable,value,{column} / {rows}"))
+    for source in path, pd.read_csv(path).astype({column: "category"}):
+        with pytest.raises(ValueError, match=r"'glu' has two units, 'mg/dL' and 'mmol/L'.*units="):
+            read(source)
+        split = read(source, units="split")
+        assert split.variables == ("glu (mg/dL)", "glu (mmol/L)", "pH")
+        assert_array_equal(split.values, [[90, NAN, NAN], [NAN, 5, NAN], [99, NAN, 7]])
+    assert read(path, units="ignore").values[:, 0].tolist() == [90, 5, 99]
+    read = partial(read, variable="variable", value="value")
+    assert read(path, columns=["pH"]).values.tolist() == [[7]]
+    assert read(path, units="split", columns=["glu (mg/dl)"]).values.tolist() == [[90], [99]]
+    with pytest.raises(ValueError, match="must name the unit too"):
+        read(path, units="split", columns=["glu"])
+
+
+def test_units_are_compared_across_files(file, read):
+    head = "id,time,variable,value"
+    first = file(lines(f"{head},unit / 1,0,T,37,°C / 1,0,K,4,mM").encode("cp1252"), "a.csv")
+    same = file(lines(f"{head},uom / 2,0,K,5,m m / 2,1,K,6, / 2,2,K,,g / 2,3,K,7,NA"), "b.csv")
+    bare = file(lines(f"{head} / 3,0,K,8"), "c.csv")
+    assert read([first, same, bare]).values[:, 0].tolist() == [4, 5, 6, 7, 8]
+    with pytest.raises(ValueError, match=r"d\.csv, line 2.*'mM' and 'g'"):
+        read([first, file(lines(f"{head},unit / 4,0,K,1,g"), "d.csv")])
+    with pytest.raises(ValueError, match=r"c\.csv is not one"):
+        read([same, bare], units="split")
+    wards = file(lines(f"{head},unit / 1,0,K,4,ICU / 2,0,K,5,CCU"))
+    assert read(wards, static=["unit"]).static_names == ("unit=CCU", "unit=ICU")
 
 
 def test_a_workbook(tmp_path):

@@ -62,7 +62,8 @@ class DelimitedFile(Table):
     def _read(self, places: list[int], rows: int) -> Iterator[Columns]:
         width = self._width
         included = list(map(str, dict.fromkeys([*places, width - 1])))
-        kinds = {str(width - 1): pa.binary()} | {str(place): pa.string() for place in places}
+        decoded = [str(place) for place in places if self.header[place] not in self.undecoded]
+        kinds = dict.fromkeys(included, pa.binary()) | dict.fromkeys(decoded, pa.string())
         try:
             with self._bytes() as file:
                 reader = pyarrow.csv.open_csv(

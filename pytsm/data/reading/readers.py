@@ -9,6 +9,7 @@ from pytsm.data.panel import Panel
 from pytsm.data.reading.repeats import RepeatCheck, Repeats
 from pytsm.data.reading.rows import RowReader
 from pytsm.data.reading.sources import Source
+from pytsm.data.reading.units import Units
 from pytsm.data.visits import Visits
 
 Result = TypeVar("Result", Panel, Visits)
@@ -28,6 +29,7 @@ def read_panel(
     origin: pd.Series | None = None,
     repeats: Repeats | None = None,
     occurrences: bool | None = None,
+    units: Units | None = None,
     **spelling: Any,
 ) -> Panel:
     """Reads a long table (``variable`` and ``value``) or a wide one (``columns``).
@@ -48,6 +50,8 @@ def read_panel(
         repeats: How to merge values that share a series, a time and a variable. By default a
             few are averaged, and those that suggest a wrong ``id`` or ``time`` raise an error.
         occurrences: Whether a long table's code without a value is kept, as a variable that is 1.
+        units: For a long table with a column of units. "split" makes a variable for each unit,
+            and "ignore" leaves the column out. By default a variable's second unit raises an error.
         spelling: ``decimal``, ``dayfirst``, ``time_format``, ``timezone``, ``missing``,
             ``bounds``, ``skip_incomplete``, ``file_ids``, ``encoding``, ``separator``,
             ``header`` and ``sheet``; see :class:`Spelling`.
@@ -71,6 +75,7 @@ def read_panel(
         ids=ids,
         origin=origin,
         occurrences=occurrences,
+        units=units,
         **spelling,
     )
     return assemble(Panel, reader, repeats)

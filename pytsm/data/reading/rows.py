@@ -18,6 +18,8 @@ from pytsm.data.reading.ids import grown
 from pytsm.data.reading.options import Spelling
 from pytsm.data.reading.sources import Source, open_tables
 from pytsm.data.reading.static import StaticColumn, static_columns
+from pytsm.data.reading.table import Table
+from pytsm.data.reading.units import UNIT_COLUMNS, UnitCheck, Units, UnitSplit, unit_column
 from pytsm.data.reading.variables import Variables
 from pytsm.data.sequences import new_numbering
 
@@ -61,6 +63,7 @@ class RowReader:
         ids: Iterable[object] | None = None,
         origin: pd.Series | None = None,
         occurrences: bool | None = None,
+        units: Units | None = None,
         **spelling: Any,
     ) -> None:
         self.spelling = Spelling(**spelling)
@@ -97,6 +100,9 @@ class RowReader:
             if len(set(places)) < len(places):
                 twice = table.header[max(places, key=places.count)]
                 raise ValueError(f"the column {twice!r} is given two roles; name it once")
+        self._unit_columns = self._find_unit_columns(units)
+        self._unit_check = UnitCheck() if units is None else None
+        self._unit_split = UnitSplit(columns or ()) if units == "split" else None
 
         self._first_times: Times | None = None
         self.time_type: np.dtype | None = None
@@ -111,6 +117,25 @@ class RowReader:
             places = names.positions(fresh, found)
             found += [name for name, place in zip(fresh, places, strict=True) if place < 0]
         return tuple(dict.fromkeys(found))
+
+    def _find_unit_columns(self, units: Units | None) -> dict[Table, str]:
+        if units not in (None, "split", "ignore"):
+            raise ValueError(f"units must be 'split' or 'ignore', not {units!r}")
+        found: dict[Table, str] = {}
+        if units == "ignore":
+            return found
+        keys = [name for name in (self.id, *self.time, self.variable, self.value) if name]
+        for table in self.tables:
+            if self.value and (column := unit_column(table, [*keys, *self.static_names])):
+                found[table] = column
+                if units is None:  # to compare units, the file's encoding need not be known
+                    table.undecoded.add(column)
+            elif units == "split":
+                raise ValueError(
+                    f"units='split' needs a long table with one of the columns "
+                    f"{names.preview(UNIT_COLUMNS)}, and {table.name} is not one"
+                )
+        return found
 
     @property
     def keys(self) -> list[str]:
@@ -153,7 +178,10 @@ class RowReader:
     ) -> Iterator[Cursor]:
         numbers = [*values, *self.static_names]
         for table in self.tables:
-            yield from Cursor(table, self.spelling, [*self.keys, *also], numbers, time, rows)
+            texts = [*self.keys, *also]
+            if table in self._unit_columns:
+                texts.append(self._unit_columns[table])
+            yield from Cursor(table, self.spelling, texts, numbers, time, rows)
 
     def _series(self, cursor: Cursor) -> np.ndarray:
         """Each row's series. Notes the row's static features."""
@@ -195,6 +223,8 @@ class RowReader:
         kept = times.known & (series >= 0)
         if self.value is not None:  # without values, a row without a code is an empty visit
             kept &= has_data
+        if self._unit_check and (column := self._unit_columns.get(cursor.table)):
+            self._unit_check.add(cursor, column, self.variable, codes, kept & has_value)
         if self._occurrences:
             values = np.where(has_data & ~has_value, np.float32(1), values)
         return NumberedRows(series, self._on_our_clock(cursor, times, kept), values, slots), kept
@@ -205,6 +235,9 @@ class RowReader:
         codes, places = cursor.distinct(self.variable, absent)
         if not self._occurrences:  # the diagnoses 250 and 250.0 differ
             codes = text.without_point_zero(codes)
+        if self._unit_split:
+            column = self._unit_columns[cursor.table]
+            codes, places = self._unit_split.apply(cursor, column, codes, places)
         return self._variables.number(codes)[places]
 
     def _require_keys(

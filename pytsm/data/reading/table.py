@@ -25,6 +25,7 @@ class Table(ABC):
         self.name = name  # for messages
         self.header = list(map(names.tidy, header))
         self.constants: dict[str, str] = {}
+        self.undecoded: set[str] = set()  # columns that a text file gives as bytes
 
     @abstractmethod
     def _read(self, places: list[int], rows: int) -> Iterator[Columns]: ...
