@@ -121,10 +121,8 @@ class Reading:
         """The readers' ``id`` and ``time``."""
         id, time = self.id or ("subject_id" if self._is_meds else "id"), self.time or "time"
         parts = listed(time)
-        return {
-            "id": None if id == "none" else id,
-            "time": None if time == "none" else parts[0] if len(parts) == 1 else parts,
-        }
+        columns = parts[0] if len(parts) == 1 else parts
+        return {"id": None if id == "none" else id, "time": None if time == "none" else columns}
 
     @property
     def _key_columns(self) -> list[str]:
@@ -178,10 +176,15 @@ class Reading:
         pairs = pytsm.read_labels(self.ids, self.keys["id"], [], time=time, **self.spelling).index
         return pairs.to_frame(index=False).set_index("id")["time"]
 
+    def _id_for(self, flag: str) -> str:
+        if self.keys["id"] is None:
+            raise BadParameter("it is matched by id, so give --id", param_hint=flag)
+        return str(self.keys["id"])
+
     def _cohort(self) -> dict[str, Any]:
-        if self.ids is not None and self.keys["id"] is None:
-            raise BadParameter("it is matched by id, so give --id", param_hint="--ids")
-        ids = self.ids and pytsm.read_labels(self.ids, self.keys["id"], [], **self.spelling).index
+        ids = None
+        if self.ids is not None:
+            ids = pytsm.read_labels(self.ids, self._id_for("--ids"), [], **self.spelling).index
         return {"ids": ids, "origin": self.origins()}
 
     def _inputs(self, columns: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
@@ -203,7 +206,7 @@ class Reading:
             if getattr(self, name) is not None:
                 raise BadParameter(reason, param_hint="--" + name.replace("_", "-"))
 
-    def _units(self) -> Any:
+    def _units(self) -> str | None:
         """--ignore with the column of units means --units ignore."""
         from pytsm.data.names import fold
         from pytsm.data.reading.units import UNIT_COLUMNS
@@ -212,11 +215,10 @@ class Reading:
         return self.units or ("ignore" if is_ignored else None)
 
     def _static(self) -> "list[str] | pd.DataFrame":
-        id, chosen = self.keys["id"], listed(self.static)
+        chosen = listed(self.static)
         if self.static_file is None:
             return chosen
-        if id is None:
-            raise BadParameter("it is matched by id, so give --id", param_hint="--static-file")
+        id = self._id_for("--static-file")
         offered = self._inputs(self.columns_of(self.static_file, [id]), [id])
         columns = chosen or offered
         table = pytsm.read_labels(self.static_file, id, [], **self.spelling)

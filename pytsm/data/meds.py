@@ -210,13 +210,10 @@ class _EventReader(RowReader):
             .astype({"code": object, "text_value": object})
         )
         is_number = rows["number"].notna()
-        bare = rows["code"].mask(
-            rows["code"].isin(rows["code"][is_number]), rows["code"] + OCCURRED
-        )
-        bare = bare.mask(
-            rows["text_value"].notna(), rows["code"] + "=" + rows["text_value"].fillna("")
-        )
-        rows["feature"] = rows["code"].where(is_number, bare)
+        codes, texts = rows["code"], rows["text_value"]
+        without_number = codes.mask(codes.isin(codes[is_number]), codes + OCCURRED)
+        without_number = without_number.mask(texts.notna(), codes + "=" + texts.fillna(""))
+        rows["feature"] = codes.where(is_number, without_number)
         ours = rows["series"] >= 0  # the others only name features, so each split has them all
         if len(twice := rows[ours & is_number & rows.duplicated(["series", "feature"])]):
             raise ValueError(

@@ -22,6 +22,7 @@ from pytsm.data.reading.text import BadCell, Scan
 # strptime formats of a day whose parts are joined by spaces
 CLEAR_FORMATS = "%Y %m %d", "%Y%m%d", "%Y %b %d", "%d %b %Y", "%b %d %Y", "%d %b %y", "%b %d %y"
 DAY_FIRST, MONTH_FIRST = ("%d %m %Y", "%d %m %y"), ("%m %d %Y", "%m %d %y")
+FIELD_PATTERNS = {"%d": r"\d\d?", "%m": r"\d\d?", "%b": "[a-z]{3}", "%y": r"\d\d", "%Y": r"\d{4}"}
 UNIX_UNITS = {"unix": "s", "unix_ms": "ms", "unix_us": "us", "unix_ns": "ns"}
 
 _SECONDS = r"(?P<seconds>[0-5]\d(?:[.,]\d+)?|60)"
@@ -109,7 +110,7 @@ class TimeParser:
         if pa.types.is_integer(cells.type):
             return Times(cells.fill_null(0).to_numpy().astype(np.int64), text.present(cells))
         values = self._numbers.strict(cells, np.float64)
-        return Times(values, values == values)
+        return Times(values, np.isfinite(values))
 
     def _from_unix(self, cells: pa.Array, unit: str) -> Times:
         numbers, known, *_ = self._from_numbers(cells)
@@ -217,15 +218,15 @@ class TimeParser:
 
     def _find_order(self, words: pd.Series) -> bool | None:
         """Whether the day comes first. Reads on in the file until its dates settle that."""
-        whole_file = (text.without_blanks(text.as_text(c).unique(), ()) for c in self._scan())
-        later = (_day_words(_parts(cells, DATE)["day"].unique()) for cells in whole_file)
-        words, first_batch = words[:0], [words[:512], words[512:]]  # a few are usually enough
-        for more in chain(first_batch, later):
-            words = pd.concat([words, more]).drop_duplicates(ignore_index=True)
-            day_first, month_first = _by_formats(words, DAY_FIRST), _by_formats(words, MONTH_FIRST)
-            if (telling := np.isnat(day_first) != np.isnat(month_first)).any():
-                dayfirst = bool(np.isnat(month_first[telling.argmax()]))
-                if not _year_may_lead(words, day_first if dayfirst else month_first):
+        seen = words[:0]
+        # The first few are usually enough.
+        for more in chain([words[:512], words[512:]], map(_distinct_days, self._scan())):
+            seen = pd.concat([seen, more]).drop_duplicates(ignore_index=True)
+            day_first, month_first = _by_formats(seen, DAY_FIRST), _by_formats(seen, MONTH_FIRST)
+            fits_one_order = np.isnat(day_first) != np.isnat(month_first)
+            if fits_one_order.any():
+                dayfirst = bool(np.isnat(month_first[fits_one_order.argmax()]))
+                if not _year_may_lead(seen, day_first if dayfirst else month_first):
                     return dayfirst
         return None
 
@@ -276,17 +277,22 @@ def _strptime(cells: pd.Series, format: str) -> np.ndarray:
 
 def _day_words(days: pa.Array) -> pd.Series:
     """The days, spelled like "13 mar 2024"."""
-    for old, new in (r"(\d)(?:st|nd|rd|th)", r"\1"), ("([a-z]{3})[a-z]+", r"\1"), (r"\W+", " "):
-        days = pc.replace_substring_regex(days, old, new)
-    return days.to_pandas()
+    days = pc.replace_substring_regex(days, r"(\d)(?:st|nd|rd|th)", r"\1")  # 13th
+    days = pc.replace_substring_regex(days, "([a-z]{3})[a-z]+", r"\1")  # march
+    return pc.replace_substring_regex(days, r"\W+", " ").to_pandas()
+
+
+def _distinct_days(cells: pa.Array) -> pd.Series:
+    dates = text.without_blanks(text.as_text(cells).unique(), ())
+    return _day_words(_parts(dates, DATE)["day"].unique())
 
 
 def _by_formats(words: pd.Series, formats: tuple[str, ...]) -> np.ndarray:
     """Each day by the first format that fits it, or NaT."""
     days = np.full(len(words), "NaT", "M8[s]")
     for format in formats:
-        fits = re.sub("%[dm]", r"\\d\\d?", format).replace("%Y", r"\d{4}").replace("%y", r"\d\d")
-        chosen = words.str.fullmatch(fits.replace("%b", "[a-z]{3}")).to_numpy(bool) & np.isnat(days)
+        pattern = re.sub("%.", lambda field: FIELD_PATTERNS[field[0]], format)
+        chosen = words.str.fullmatch(pattern).to_numpy(bool) & np.isnat(days)
         if chosen.any():
             days[chosen] = _strptime(words[chosen], format)
     return days
@@ -311,7 +317,8 @@ def _offset_ticks(offset: str) -> int:
 def _parts(cells: pa.Array, pattern: str) -> dict[str, pa.Array]:
     """The named groups of a pattern; "" where one is absent, or the cell does not match."""
     groups = pc.extract_regex(cells, pattern)
-    return {f.name: g.fill_null("") for f, g in zip(groups.type, groups.flatten(), strict=True)}
+    fields = zip(groups.type, groups.flatten(), strict=True)
+    return {field.name: group.fill_null("") for field, group in fields}
 
 
 def _ticks(hours: np.ndarray, parts: dict[str, pa.Array]) -> np.ndarray:

@@ -61,6 +61,7 @@ class DelimitedFile(Table):
 
     def _read(self, places: list[int], rows: int) -> Iterator[Columns]:
         width = self._width
+        # The last column is always read, since a quote that is left open ends up there.
         included = list(map(str, dict.fromkeys([*places, width - 1])))
         decoded = [str(place) for place in places if self.header[place] not in self.undecoded]
         kinds = dict.fromkeys(included, pa.binary()) | dict.fromkeys(decoded, pa.string())
@@ -90,7 +91,7 @@ class DelimitedFile(Table):
                 )
                 for batch in _regrouped(reader, rows):
                     last = batch.column(str(width - 1))[-1:].cast(pa.binary())[0].as_py()
-                    if last and re.search(b"[\r\n]", last):  # an open quote may have taken the rest
+                    if last and re.search(b"[\r\n]", last):
                         self._refuse_open_quote()
                     yield batch.columns[: len(places)]
         except (pa.ArrowInvalid, OSError, UnicodeError) as error:
@@ -120,7 +121,9 @@ class DelimitedFile(Table):
 
     def _refuse_open_quote(self) -> None:
         if not self._quotes_closed:
-            self._quotes_closed = all(self._body(strict=True))
+            for _ in self._body(strict=True):  # raises an error at an open quote
+                pass
+            self._quotes_closed = True
 
     def _check_rows(self) -> int:
         """Names the first row of another width than the header's, or counts the rows."""

@@ -93,7 +93,8 @@ def _read(
     if columns is None and not (wanted := first.other_columns([*keys, *time])):
         raise ValueError(f"{first.name} has no column of values to read")
     as_text = first.find(names.distinct(text, "text"))
-    parts = [_Column(n, at in as_text) for n, at in zip(wanted, first.find(wanted), strict=True)]
+    places = zip(wanted, first.find(wanted), strict=True)
+    parts = [_Column(name, place in as_text) for name, place in places]
     words = [part.kind.name for part in parts if part.kind.as_text]
     values = [part.kind.name for part in parts if not part.kind.as_text]
     ids, times, kept, text_ids = [], [], [], False
@@ -138,7 +139,8 @@ def _holds_data(cursor: Cursor, columns: Sequence[str]) -> np.ndarray:
 
 
 def _time_index(batches: list[Times], kept: list[np.ndarray], source: str) -> pd.Index:
-    times = [t._replace(values=t.values[k]) for t, k in zip(batches, kept, strict=True) if k.any()]
+    filled = [(batch, rows) for batch, rows in zip(batches, kept, strict=True) if rows.any()]
+    times = [batch._replace(values=batch.values[rows]) for batch, rows in filled]
     if not times or not all(batch.is_like(times[0]) for batch in times):
         raise ValueError(f"{source} must have times of one kind: numbers, dates or durations")
     values = np.concatenate([batch.values for batch in times])
@@ -157,7 +159,9 @@ class _Column:
         self.kind = ColumnKind(name, "text", as_text)
         self._typed: list[pd.Series] = []
         self._batches: list[BothWays] = []
-        self._whole, self._padded, self._long = True, False, False
+        self._whole = True  # all numbers are written without a fraction
+        self._padded = False  # some have a leading zero
+        self._long = False  # some are whole, and float64 would round them
 
     def add(self, cursor: Cursor) -> None:
         cells, table = cursor[self.kind.name], cursor.table
@@ -170,7 +174,7 @@ class _Column:
             self._keep(BothWays(cells, numbers, np.arange(len(cells))))
         else:
             batch = self.kind.read(cursor)
-            numerals = batch.texts.filter(batch.numbers == batch.numbers)
+            numerals = batch.texts.filter(np.isfinite(batch.numbers))
             self._whole = self._whole and cursor.parser.look_whole(numerals)
             self._keep(batch)
         if self._typed and self._batches:
@@ -180,7 +184,7 @@ class _Column:
         self._batches.append(batch)
         from_zero = batch.texts.filter(pc.starts_with(batch.texts, "0"))
         self._padded |= bool(cell_text.matches(from_zero, r"0\d+(\.\d*)?").any())
-        large = batch.texts.filter(np.abs(batch.numbers) >= 2**53)  # float64 would round them
+        large = batch.texts.filter(np.abs(batch.numbers) >= 2**53)
         self._long |= bool(cell_text.matches(large, r"-?\d+").any())
 
     def is_text(self) -> bool:

@@ -99,7 +99,9 @@ def _named_header(
     samples: dict[str, list[TextRow]], expected: Sequence[str]
 ) -> tuple[str, TextRow] | None:
     wanted = set(map(names.fold, expected))
-    for separator, records in samples.items() if wanted else ():
+    if not wanted:
+        return None
+    for separator, records in samples.items():
         for place, record in enumerate(records):
             if len(record.cells) < max(len(wanted), 2):
                 continue
@@ -121,15 +123,22 @@ def _likely_header(records: list[TextRow]) -> TextRow | None:
         if record.cells[0] == "TOA5":  # a data logger's title, which may be as wide as its table
             continue
         if all(at < len(record.cells) and record.cells[at].strip() for at in used):
-            numerals = [cell.strip() for cell in record.cells if NUMERAL.fullmatch(cell)]
-            # pandas names columns 0, 1, 2, and people name them by year.
-            first = int(numerals[0]) if len(numerals) > 1 and numerals[0].isdecimal() else -1
-            counts_up = numerals == [str(first + step) for step in range(len(numerals))]
-            is_names = counts_up and (first == 0 or first >= 1000) and record is records[0]
-            numeric = _numerals(records[-1])
-            is_data = 2 * len(numerals) > len(used) or (numeric and numeric <= _numerals(record))
-            return record if is_names or not is_data else None
+            if record is records[0] and _is_numbered(record):
+                return record
+            numerals, numeric = _numerals(record), _numerals(records[-1])
+            is_data = 2 * len(numerals) > len(used) or (numeric and numeric <= numerals)
+            return None if is_data else record
     return None
+
+
+def _is_numbered(row: TextRow) -> bool:
+    """Whether its numbers count up as names do: pandas' 0, 1, 2, or years."""
+    numerals = [cell.strip() for cell in row.cells if NUMERAL.fullmatch(cell)]
+    if len(numerals) < 2 or not numerals[0].isdecimal():
+        return False
+    first = int(numerals[0])
+    counts_up = numerals == [str(first + step) for step in range(len(numerals))]
+    return counts_up and (first == 0 or first >= 1000)
 
 
 def _parted_by_spaces(header: TextRow | None, body: list[TextRow]) -> bool:

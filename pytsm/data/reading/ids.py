@@ -13,6 +13,8 @@ PLAIN_INTEGER = "0|-?[1-9][0-9]{0,17}"
 
 
 class _Numbers(dict[str | None, int]):
+    """Looking up a new key gives it the next number. None is always there, as -1."""
+
     def __missing__(self, key: str) -> int:
         return self.setdefault(key, len(self) - 1)
 
@@ -22,7 +24,7 @@ class Numbering:
 
     def __init__(self) -> None:
         self._numbers = _Numbers({None: -1})
-        self._known = pa.array([None], pa.string())  # the first of those keys
+        self._known = pa.array([None], pa.string())  # its earlier keys, for Arrow to search
 
     def __len__(self) -> int:
         return len(self._numbers) - 1
@@ -56,7 +58,8 @@ def is_typed_text(table: Table, cells: pa.Array) -> bool:
 
 def id_array(keys: pa.Array, keep_text: bool) -> np.ndarray:
     """Integers where that loses nothing, such as a leading zero; text otherwise."""
-    if not keep_text and all(matches(some, PLAIN_INTEGER).all() for some in (keys[:1], keys)):
+    may_be_integers = not keep_text and matches(keys[:1], PLAIN_INTEGER).all()
+    if may_be_integers and matches(keys, PLAIN_INTEGER).all():
         keys = keys.cast(pa.int64())
     return keys.to_numpy(zero_copy_only=False, writable=True)
 

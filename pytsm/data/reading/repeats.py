@@ -18,6 +18,7 @@ from pytsm.data.reading.rows import NumberedRows, RowReader
 Repeats = Literal["mean", "last", "sum"]
 MOST_SHARE, MOST_ROWS = 0.1, 20
 CELL = ["series", "time", "slot"]
+FILE = ""  # stands for the file among the unused columns, which all have a name
 TO_MERGE = "If they are repeated measurements, pass repeats='mean', 'last' or 'sum'"
 TO_KEEP = "If the times count from a start, and not from midnight, pass time_format='duration'"
 
@@ -39,25 +40,30 @@ class RepeatCheck:
 
     def note_rows(self, rows: NumberedRows) -> None:
         """Takes each batch, in the source's order."""
-        self._measurements += int(np.count_nonzero(rows.values == rows.values))
+        self._measurements += int(np.count_nonzero(np.isfinite(rows.values)))
         if self._reader.times_of_day and len(rows.series):
-            slots = 0 if rows.slots is None or self._reader.value is None else rows.slots
-            batch = [(rows.series.astype(np.int64) << 32) + slots, clock.ticks(rows.times)]
-            both = np.hstack([self._latest, batch])
-            keys, times = both = both.take(np.argsort(both[0], stable=True), axis=1)
-            same = keys[1:] == keys[:-1]
-            self._latest, changes = both[:, np.append(~same, True)], np.diff(times)[same]
-            self._went_back |= bool((changes < 0).any())
-            self._jumped |= bool((np.abs(changes) > 6 * HOUR).any())
+            self._follow_clock(rows)
+
+    def _follow_clock(self, rows: NumberedRows) -> None:
+        """Notes how the time changes from one row of a series and variable to the next."""
+        slots = 0 if rows.slots is None or self._reader.value is None else rows.slots
+        keys = (rows.series.astype(np.int64) << 32) + slots
+        pairs = np.hstack([self._latest, [keys, clock.ticks(rows.times)]])
+        pairs = pairs.take(np.argsort(pairs[0], stable=True), axis=1)
+        keys, times = pairs
+        same_key = keys[1:] == keys[:-1]
+        self._latest = pairs[:, np.append(~same_key, True)]
+        changes = np.diff(times)[same_key]
+        self._went_back |= bool((changes < 0).any())
+        self._jumped |= bool((np.abs(changes) > 6 * HOUR).any())
 
     def note_merged(self, assembly: Assembly, series: np.ndarray | None = None) -> bool:
         """Whether these are the first clashes. ``series`` are those that the assembly numbers."""
         first = not self._clashes
-        for owners, *rest in assembly.clashes:
+        for owners, times, slots, rows in assembly.clashes:
             owners = owners if series is None else series[owners]
-            self._clashes.append(
-                pd.DataFrame(dict(zip([*CELL, "rows"], [owners, *rest], strict=True)))
-            )
+            clashes = {"series": owners, "time": times, "slot": slots, "rows": rows}
+            self._clashes.append(pd.DataFrame(clashes))
         return first and bool(self._clashes)
 
     def check(self, share_read: float = 1) -> None:
@@ -91,7 +97,7 @@ class RepeatCheck:
         owner = "" if reader.id is None else f" of the id {names.preview(reader.ids()[[series]])}"
         merged = f"different values for one time, such as {pd.Index(time)[0]}{owner}"
         column = self._differing_column(steps.index)
-        if column == "":
+        if column == FILE:
             raise ValueError(
                 f"the files hold {merged}. If each file is a series, pass file_ids=True to take "
                 f"ids from their names. {TO_MERGE}"
@@ -124,29 +130,32 @@ class RepeatCheck:
     def _differing_column(self, cells: pd.Index | None) -> str | None:
         """An unused column of dates that differs within one of these cells, or else of a series.
 
-        It is "" if the rows of a cell come from several files, and have no ids. This reads the
+        It is FILE if the rows of a cell come from several files, and have no ids. This reads the
         source again, but only if it has such columns or files.
         """
         reader, dates = self._reader, self._unused_dates()
         by_file = cells is not None and reader.id is None and len(reader.tables) > 1
         if not dates and not by_file:
             return None
+        keys = ["series"] if cells is None else CELL
+        unused = [*dates, FILE] if by_file else dates
         found = []
         for cursor, rows, kept in reader.read(also=dates):
-            keys = [rows.series, clock.ticks(rows.times), 0 if rows.slots is None else rows.slots]
-            batch = pd.DataFrame(dict(zip(CELL, keys, strict=True)))
+            slots = 0 if rows.slots is None else rows.slots
+            times = clock.ticks(rows.times)
+            batch = pd.DataFrame({"series": rows.series, "time": times, "slot": slots})
             chosen = slice(None) if cells is None else pd.MultiIndex.from_frame(batch).isin(cells)
-            batch = batch[["series"] if cells is None else CELL][chosen]
-            for name in dates:
-                spelled, places = cursor.distinct(name, text.UNKNOWN)
-                batch[name, "date"] = spelled.take(places[kept][chosen]).to_numpy(
-                    zero_copy_only=False
-                )
-            if by_file:
-                batch["", "date"] = id(cursor.table)
+            batch = batch[keys][chosen]
+            for number, name in enumerate(unused):  # numbered, since one may be named "time"
+                if name == FILE:
+                    batch[number] = id(cursor.table)
+                else:
+                    spelled, places = cursor.distinct(name, text.UNKNOWN)
+                    spelled = spelled.take(places[kept][chosen])
+                    batch[number] = spelled.to_numpy(zero_copy_only=False)
             found.append(batch.drop_duplicates())
-        kinds = pd.concat(found).groupby(["series"] if cells is None else CELL).nunique().max()
-        return next((name for (name, _), count in kinds.items() if count > 1), None)
+        counts = pd.concat(found).groupby(keys).nunique().max()
+        return next((unused[number] for number, count in counts.items() if count > 1), None)
 
     def _unused_dates(self) -> list[str]:
         reader, first = self._reader, self._reader.tables[0]

@@ -93,7 +93,10 @@ class RowReader:
         if variable is None and occurrences:
             raise ValueError("occurrences= is for a long table; name its variable= and value=")
         self.variable, self.value, self._occurrences = variable, value, occurrences
-        self.value_columns = [value] if value else [] if variable else list(columns or ())
+        if variable is None:
+            self.value_columns = list(columns or ())
+        else:
+            self.value_columns = [value] if value else []
         self._variables = Variables(None if variable is None else columns, occurrences)
         for table in self.tables:
             places = table.find([*keys, *self.static_names, *wide])
@@ -161,7 +164,9 @@ class RowReader:
     def survey(self, rows: int) -> tuple[np.ndarray, int]:
         """Finds the ids and variables. Gives each series' last row, and the number of rows."""
         last, total = np.empty(0, np.int64), 0
-        values, time = (self.value_columns, self.time) if self._occurrences else ([], ())
+        # Only with occurrences do the variables depend on the values and times.
+        values = self.value_columns if self._occurrences else []
+        time = self.time if self._occurrences else ()
         for cursor in self._cursors(values, time, rows):
             series = self._series(cursor)
             if self._occurrences:
@@ -202,8 +207,8 @@ class RowReader:
             ) from None
         times = cursor.times() if self.time else counter.next_steps(series)
         kept = times.known & (series >= 0)
-        has_data = ~kept  # a row's values matter here only if it lacks an id or a time
-        has_data[has_data] = ~np.isnan(values[has_data]).all(axis=1)
+        has_data = np.zeros_like(kept)  # only matters for the rows that are left out
+        has_data[~kept] = np.isfinite(values[~kept]).any(axis=1)
         self._require_keys(cursor, series, times, has_data)
         return NumberedRows(series, self._on_our_clock(cursor, times, kept), values, None), kept
 
@@ -215,7 +220,7 @@ class RowReader:
             values = np.full(cursor.size, np.nan, np.float32)
         else:
             values = cursor.numbers([self.value], ~coded if self._variables.chosen else None)[:, 0]
-        has_value = values == values
+        has_value = np.isfinite(values)
         cursor.require(self.variable, has_value & ~coded)
         has_data = coded if self._occurrences else has_value & coded
         self._require_keys(cursor, series, times, has_data)
@@ -294,7 +299,8 @@ class RowReader:
         if not self._occurrences:
             return frozenset()
         variables, places = self.variables()
-        return frozenset(variables[place] for place in places[1::2] if place >= 0)
+        occurrences = places[1::2]  # the odd slots; see Variables
+        return frozenset(variables[place] for place in occurrences if place >= 0)
 
     def static_features(self) -> tuple[np.ndarray, tuple[str, ...]]:
         """[series, features] in full precision, and the features' names."""
@@ -321,7 +327,7 @@ class RowReader:
         tables = open_tables(self._static_source, [self.id], spelling)
         features = tables[0].other_columns([self.id])
         columns = static_columns(features, self._categorical)
-        found = np.zeros(len(self._cohort) + 1, bool)
+        found = np.zeros(len(self._cohort) + 1, bool)  # the last is for the series -1
         for table in tables:
             for cursor in Cursor(table, spelling, [self.id], features):
                 keys, places = cursor.ids(self.id)

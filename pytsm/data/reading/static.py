@@ -34,13 +34,15 @@ class StaticColumn:
         known = (owners >= 0) & pd.notna(texts)[places] & ~says_na
         owners, places = owners[known], places[known]
         texts, numbers = texts[places], cells.numbers[places]
-        # A cell like "none" is a category among words, and a gap among numbers.
+        # A cell like "none" is a category among words, and a gap among numbers. So each series
+        # keeps both its first text and its first number; in reverse, the first is written last.
         fresh = np.flatnonzero(pd.isna(self._texts[owners]))[::-1]
         self._texts[owners[fresh]] = texts[fresh]
-        fresh = np.flatnonzero(np.isnan(self._numbers[owners]) & (numbers == numbers))[::-1]
+        fresh = np.flatnonzero(np.isnan(self._numbers[owners]) & np.isfinite(numbers))[::-1]
         self._numbers[owners[fresh]] = numbers[fresh]
         kept = self._numbers[owners]
-        differs = np.where(kept == kept, abs(kept - numbers) > 0, self._texts[owners] != texts)
+        other_number = np.isfinite(numbers) & (numbers != kept)
+        differs = np.where(np.isnan(kept), self._texts[owners] != texts, other_number)
         if differs.any():
             at = differs.argmax()
             raise cursor.error(

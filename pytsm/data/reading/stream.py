@@ -94,8 +94,8 @@ class PanelStream:
     def _chunks(self, cutter: "_Cutter") -> Iterator[Panel]:
         self.rows_read = 0
         held: list[NumberedRows] = []
-        given = np.zeros(len(self.ids), bool)
-        fresh = carried = 0
+        given = np.zeros(len(self.ids), bool)  # the series that ended in an earlier chunk
+        fresh = carried = 0  # the held rows that are new, and those kept from the last chunk
         merging = RepeatCheck(self._reader, self._repeats)
         for cursor, rows, kept in self._reader.read(self._batch_rows):
             if (late := cutter.too_late(rows)).any():
@@ -171,41 +171,48 @@ class _Cutter:
 
     def cut(self, panel: Panel, series: np.ndarray, ended: np.ndarray) -> tuple[Panel, np.ndarray]:
         """The finished rows, and the time from which each series' steps are needed again."""
-        starts, ends = clock.ticks(panel.starts), clock.ticks(panel.ends)
-        stored = panel.storage.ticks
-        lengths, resume = panel.lengths, self._next[series]
-        settled = np.maximum(lengths - ~ended, 0)  # more rows may come for a last step
-        if self._overlap is not None and len(stored):
-            self._remember(series, lengths, ends, resume)
-            again = panel.storage.firsts + np.maximum(settled - self._overlap, 0)
-            since = stored.take(again, mode="clip")
-            return panel.cut(np.arange(len(panel)), np.zeros_like(settled), settled), since
-        if self._size is None or not len(stored):
-            return panel[ended & (self._size is None)], starts
-        size, stride, timed = window_shape(self._size, self._stride, panel.starts)
-        if timed:
-            origins = np.where(self._begun[series], resume, starts)
-            unit = math.gcd(size, stride)
-            elapsed = _units_between(np.repeat(origins, lengths), clock.ticks(panel.times), unit)
-            rows, skips, counts = windows.by_duration(
-                elapsed, lengths, size // unit, stride // unit
-            )
-            spans = [part[skips + counts <= settled[rows]] for part in (rows, skips, counts)]
-            beyond_first = _units_between(origins, ends, unit) - size // unit
-            resume = origins + stride * np.maximum(beyond_first // (stride // unit) + 1, 0)
-            since = np.minimum(resume, ends)
+        if not len(panel.storage.ticks):
+            whole = ended & (self._size is None)
+            return panel[whole], clock.ticks(panel.starts)
+        settled = np.maximum(panel.lengths - ~ended, 0)  # more rows may come for a last step
+        if self._overlap is not None:
+            finished = panel.cut(np.arange(len(panel)), np.zeros_like(settled), settled)
+            since = _time_of_step(panel, np.maximum(settled - self._overlap, 0))
+        elif self._size is None:
+            return panel[ended], clock.ticks(panel.starts)
         else:
-            rows, skips, counts = windows.by_steps(settled - resume, size, stride)
-            spans = [rows, skips + resume[rows], counts]
-            resume = resume + stride * np.bincount(rows, minlength=len(series))
-            dropped = np.minimum(resume, settled)
-            since = stored.take(panel.storage.firsts + dropped, mode="clip")
-            resume -= dropped
-        self._remember(series, lengths, ends, resume)
-        return panel.cut(*spans), since
-
-    def _remember(
-        self, series: np.ndarray, lengths: np.ndarray, ends: np.ndarray, resume: np.ndarray
-    ) -> None:
+            size, stride, timed = window_shape(self._size, self._stride, panel.starts)
+            cut = self._by_duration if timed else self._by_steps
+            finished, since = cut(panel, series, settled, size, stride)
+        ends = clock.ticks(panel.ends)
         self._floor = self._floor.astype(np.result_type(self._floor, ends), copy=False)
-        self._begun[series], self._floor[series], self._next[series] = lengths > 0, ends, resume
+        self._begun[series], self._floor[series] = panel.lengths > 0, ends
+        return finished, since
+
+    def _by_duration(
+        self, panel: Panel, series: np.ndarray, settled: np.ndarray, size: int, stride: int
+    ) -> tuple[Panel, np.ndarray]:
+        lengths, ends = panel.lengths, clock.ticks(panel.ends)
+        origins = np.where(self._begun[series], self._next[series], clock.ticks(panel.starts))
+        unit = math.gcd(size, stride)
+        elapsed = _units_between(np.repeat(origins, lengths), clock.ticks(panel.times), unit)
+        rows, skips, counts = windows.by_duration(elapsed, lengths, size // unit, stride // unit)
+        done = skips + counts <= settled[rows]
+        beyond_first = _units_between(origins, ends, unit) - size // unit
+        resume = origins + stride * np.maximum(beyond_first // (stride // unit) + 1, 0)
+        self._next[series] = resume
+        return panel.cut(rows[done], skips[done], counts[done]), np.minimum(resume, ends)
+
+    def _by_steps(
+        self, panel: Panel, series: np.ndarray, settled: np.ndarray, size: int, stride: int
+    ) -> tuple[Panel, np.ndarray]:
+        first = self._next[series]
+        rows, skips, counts = windows.by_steps(settled - first, size, stride)
+        resume = first + stride * np.bincount(rows, minlength=len(series))
+        dropped = np.minimum(resume, settled)
+        self._next[series] = resume - dropped
+        return panel.cut(rows, skips + first[rows], counts), _time_of_step(panel, dropped)
+
+
+def _time_of_step(panel: Panel, steps: np.ndarray) -> np.ndarray:
+    return panel.storage.ticks.take(panel.storage.firsts + steps, mode="clip")

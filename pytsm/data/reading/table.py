@@ -114,25 +114,24 @@ class ArrowTable(Table):
             raise self._damaged(error) from None
         super().__init__(self.name, schema.names)
         self._stored = schema.names
-        # Of an index of consecutive numbers, pandas saves only the start and the step.
-        self._range: tuple[int, int] | None = None
+        # Of an index of consecutive numbers, pandas saves only the range.
+        self._index = range(0)
         for index in (schema.pandas_metadata or {}).get("index_columns", ()):
             if isinstance(index, dict) and index["name"] not in (None, *self.header):
-                count = (
-                    pq.read_metadata(source).num_rows if isinstance(source, Path) else len(source)
-                )
-                if len(range(index["start"], index["stop"], index["step"])) == count:
-                    self._range = index["start"], index["step"]
+                numbers = range(index["start"], index["stop"], index["step"])
+                stored = pq.read_metadata(source) if isinstance(source, Path) else source
+                if len(numbers) == stored.num_rows:
+                    self._index = numbers
                     self.header.append(names.tidy(index["name"]))
 
     def _read(self, places: list[int], rows: int) -> Iterator[Columns]:
         first, width = 0, len(self._stored)
         for batch in self._batches([self._stored[at] for at in places if at < width], rows):
-            start, step = self._range or (0, 0)
+            index = self._index[first : first + len(batch)]
             yield [
                 _joined(batch.column(self._stored[at]))
                 if at < width
-                else pa.array(start + step * np.arange(first, first + len(batch)))
+                else pa.array(np.arange(index.start, index.stop, index.step))
                 for at in places
             ]
             first += len(batch)
