@@ -15,10 +15,11 @@ PAPER = {"start": "embedding", "anchor_weight": 0.0}
 VARIANTS = {
     "default": {},
     "grud": {"encoder": "grud"},
-    "attention": {"encoder": "attention"},
     "risk_bands": {"risk_tolerance": 0.0},
+    "no_outcome": {"outcome_weight": 0.0},
+    "no_balance": {"balance_weight": 0.0},
+    "no_separation": {"separation_weight": 0.0},
     "no_anchor": {"anchor_weight": 0.0},
-    "anchor_alone": {"outcome_weight": 0.0, "balance_weight": 0.0, "separation_weight": 0.0},
     "paper": PAPER,
 }
 COHORTS = {
