@@ -51,6 +51,7 @@ def test_physionet_vote(options, public_data, report):
     def measure(model):
         hits = model.add(past).search(new, 100)
         vote = hits["id"].map(died).groupby(hits["query"]).mean()
+        vote = vote.reindex(range(len(new)), fill_value=died.mean())  # a stay may have no values
         return {
             "AUROC": roc_auc_score(truth[new.ids], vote),
             "AUPRC": average_precision_score(truth[new.ids], vote),

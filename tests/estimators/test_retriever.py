@@ -13,6 +13,7 @@ from pytsm.estimators.retriever.sketches import PanelSketch
 from pytsm.estimators.retriever.timeline import Timeline
 from pytsm.metrics import retrieval_scores
 from tests.estimator_contract import EstimatorContract, small_cohort
+from tests.pretend_gpu import pretend_gpu
 from tests.search_cases import recall, walks
 
 
@@ -248,3 +249,11 @@ def test_scikit_learn_can_score_it():
 def test_bad_training_data_is_refused(rows, y, options, message):
     with pytest.raises(ValueError, match=message):
         quick(**options).fit(small_cohort()[0][:rows], y)
+
+
+@pytest.mark.parametrize("metric", ["euclidean", None])
+def test_training_without_labels_never_waits_for_a_gpu(metric):
+    with pretend_gpu() as recorder:
+        quick(metric=metric, batch_size=16, device="cuda").fit(machines(0, count=2)[0])
+    assert recorder.steps
+    assert not any(step.waits for step in recorder.steps)
