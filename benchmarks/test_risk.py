@@ -73,11 +73,13 @@ def report_ours(report, title, name, known, y, new, truth):
         return pytsm.Classifier(**MODELS[name], random_state=seed)
 
     models = report_risk(report, title, name, make, known, y, new, truth)
-    if name == "summary":
+    if name != "default":
+        return
+    for part, share in (("its networks alone", 0.0), ("its trees alone", 1.0)):
         for model in models:
-            model.blend_ = replace(model.blend_, tree_share=1.0)
+            model.blend_ = replace(model.blend_, tree_share=share)
         risks = [model.predict_proba(new)[:, 1] for model in models]
-        report(title, model="its trees alone", **risk_scores(truth, risks))
+        report(title, model=part, **risk_scores(truth, risks))
 
 
 @pytest.mark.parametrize("name", [*MODELS, "LightGBM"])
@@ -90,7 +92,7 @@ def test_death(report, stays, name):
     report_risk(report, "PhysioNet 2012", name, make, known, died, new, truth)
 
 
-@pytest.mark.parametrize("name", [*MODELS, "LightGBM"])
+@pytest.mark.parametrize("name", ["default", "summary", "LightGBM"])
 def test_sepsis(report, hours, name):
     (a, y), (b, truth) = hours
     if name in MODELS:

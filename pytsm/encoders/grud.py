@@ -66,8 +66,9 @@ class GRUDEncoder(Encoder):
         if x.shape[1] < self.merge:  # no run is complete
             return x, times, torch.zeros_like(batch.lengths)
         runs = x[:, : x.shape[1] - x.shape[1] % self.merge].unflatten(1, (-1, self.merge))
-        counts = (runs == runs).sum(2)
-        means = (runs.nansum(2) / counts.clamp(min=1)).masked_fill(counts == 0, torch.nan)
+        observed = torch.empty_like(runs)  # as floats, which add up more quickly than bools
+        torch.eq(runs.detach(), runs.detach(), out=observed)
+        means = runs.nansum(2) / observed.sum(2)  # NaN where a run has no value
         return means, times[:, self.merge - 1 :: self.merge], batch.lengths // self.merge
 
     def forward(self, batch: Batch) -> Tensor:

@@ -21,7 +21,6 @@ from pytsm.training.supervision import Supervision
 Term = tuple[Trees, np.ndarray]
 
 _CELLS_AT_ONCE = 1 << 21
-_ENOUGH_SERIES = 400  # trees are fitted on further splits until this many series were held out
 # The shares of the networks, the trees and the linear model, until validation shows better ones.
 _USUAL_SHARES = {
     ("trees",): (0.5, 0.5, 0.0),
@@ -109,9 +108,7 @@ class BlendFit:
     ) -> None:
         self._pace = min(1.0, learning_rate / _FULL_PACE) if blend.is_fitted else 1.0
         self._start, self._task, self._everything, self._groups = blend, task, everything, groups
-        series = np.cumsum([validation.units() for _, validation in splits])
-        count = 1 + int(np.searchsorted(series, _ENOUGH_SERIES)) if series[-1] else 1
-        self._splits = splits[:count]
+        self._splits = splits
         self._held = [validation.draw(rng) for _, validation in self._splits]
         self._rngs = rng.spawn(len(self._splits) + 1)
         # What the jobs give. The outputs are those of each split's held-out rows.

@@ -20,6 +20,7 @@ from pytsm.estimators.blend import Blend, BlendFit
 from pytsm.estimators.explanation import Explainer
 from pytsm.estimators.labelled import Examples, Labelled
 from pytsm.estimators.member import Member
+from pytsm.estimators.merging import steps_to_merge
 from pytsm.estimators.options import Count, Fraction
 from pytsm.features.batch import Batch
 from pytsm.features.row_summaries import RowSummaries, SevenSummaries
@@ -32,8 +33,6 @@ from pytsm.training.loop import History
 from pytsm.training.pasts import Pasts
 from pytsm.training.side_by_side import side_by_side
 from pytsm.training.supervision import Supervision
-
-_STEPS_AFTER_MERGING = 128  # at least, in a typical row of a long and dense series
 
 
 class Ensemble(Labelled):
@@ -50,6 +49,9 @@ class Ensemble(Labelled):
     def _encoder(self) -> Encoder | None:
         """A new encoder; None if the summaries are all that is read."""
         raise NotImplementedError
+
+    def _member_count(self) -> int:
+        return self.n_members
 
     def _summary_layer(self, summaries: int, context: int) -> SummaryLayer | None:
         return None
@@ -70,7 +72,7 @@ class Ensemble(Labelled):
     def _build(self) -> nn.Module:
         context = self.scaling_.static_size + self.scaling_.wait_size
         members = nn.ModuleList()
-        for _ in range(self.n_members):
+        for _ in range(self._member_count()):
             encoder, summaries = self._encoder(), self.summaries_
             summary = self._summary_layer(summaries.width, context) if summaries else None
             members.append(Member(encoder, summary, context, self.head_dropout, self.task_))
@@ -96,7 +98,7 @@ class Ensemble(Labelled):
         return replace(inputs, with_steps=encoder is not None)
 
     def _learn(self, examples: Examples, held: Examples | None, rng: np.random.Generator) -> None:
-        splits = self._splits(examples, rng, self.n_members)
+        splits = self._splits(examples, rng, self._member_count())
         inputs = self._continue(examples) if hasattr(self, "network_") else self._begin(examples)
         everything = self._supervision(inputs.for_many_passes(), examples)
         if held is None:
@@ -117,7 +119,7 @@ class Ensemble(Labelled):
             blending = BlendFit(self.blend_, self.task_, *rows, blend_rng, self.learning_rate)
             jobs = [*blending.jobs(), *jobs]
         results = [job() for job in jobs] if self._takes_turns() else side_by_side(jobs)
-        self.history_: list[History] = results[-self.n_members :]
+        self.history_: list[History] = results[-self._member_count() :]
         self.network_.eval()
         if blending is not None:
             self.blend_ = blending.finish(self.network_)
@@ -157,8 +159,7 @@ class Ensemble(Labelled):
         statistics = summaries.with_shapes(0)
         if self._reads_summaries():
             self.summaries_ = RowSummaries.fit(statistics if few_rows else summaries, data)
-            if summaries.shapes:  # they keep the detail that merging loses
-                self.merged_steps_ = max(1, steps // _STEPS_AFTER_MERGING)
+            self.merged_steps_ = steps_to_merge(data, has_shapes=summaries.shapes > 0)
         if trees or (few_rows and summaries.shapes):
             self.blend_ = Blend(summaries if few_rows else statistics, trees)
 
@@ -199,7 +200,7 @@ class Ensemble(Labelled):
             total = summed_validation(outputs, torch.as_tensor(held, device=outputs.device))
             return float(total) / validation.drawn_weight(held)
 
-        count = f" {number + 1} of {self.n_members}" if self.n_members > 1 else ""
+        count = f" {number + 1} of {len(self.network_)}" if len(self.network_) > 1 else ""
         return self._train(
             member,
             loss,

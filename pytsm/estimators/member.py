@@ -11,7 +11,7 @@ from pytsm.training.adam import Group
 
 # Without this much decay the layer on the summaries learns the training rows by heart, and training
 # stops before the encoder has found what only the order of the steps shows.
-_SUMMARY_DECAY = 3.0
+_SUMMARY_DECAY = 6.0
 
 
 class Member(nn.Module):

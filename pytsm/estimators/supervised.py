@@ -18,8 +18,10 @@ from pytsm.encoders import (
 )
 from pytsm.encoders.base import width_of
 from pytsm.estimators.classifying import Classifying
+from pytsm.estimators.ensemble import Ensemble
 from pytsm.estimators.labelled import Examples
 from pytsm.estimators.options import (
+    Count,
     Module,
     Rule,
     number,
@@ -53,7 +55,8 @@ class Supervised(EnsembleWithSummaries):
         summary_size: The width of the dense layer on the summaries. With 0 it is left out.
         dropout: On what enters GRU-D's gates.
         head_dropout: On what enters the head.
-        n_members: Networks in the ensemble. Each stops early on its own validation series.
+        n_members: Networks in the ensemble. Each stops early on its own validation series, and has
+            its own trees. ``"auto"`` is 4, or 1 with ``encoder="summary"``.
         warm_start: A further ``fit`` goes on from the present model.
 
     The other options are those of every estimator; see docs/training.md.
@@ -61,6 +64,7 @@ class Supervised(EnsembleWithSummaries):
 
     encoder: EncoderName | Module = "auto"
     trees: bool = True
+    n_members: Count | Literal["auto"] = "auto"  # type: ignore[assignment]
 
     def _try_encoder(self, inputs: ScaledRows) -> None:
         if isinstance(self.encoder, nn.Module):
@@ -82,6 +86,11 @@ class Supervised(EnsembleWithSummaries):
         settings = self.hidden_size, self.dropout, self.stepwise_, self.merged_steps_
         encoder = named_encoder(self.encoder, self.scaling_, self.vocabulary_, *settings)
         return encoder.start_for_prediction() if isinstance(encoder, GRUDEncoder) else encoder
+
+    def _member_count(self) -> int:
+        if self.n_members == "auto":
+            return 1 if self.encoder == "summary" else Ensemble.n_members
+        return self.n_members
 
     def _has_trees(self) -> bool:
         return self.trees

@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 Objective = Literal["binary", "multiclass", "l2", "l1", "quantile"]
 
 # There is at most a round for each row, within these limits. The lower holds without validation.
-_ROUNDS = 150, 1000
-_PATIENCE = 30
+_ROUNDS = 100, 1000
+_PATIENCE = 45
 _FEATURE_SHARE = 0.2  # that each tree may use
 _SETTINGS: dict[str, object] = {
-    "learning_rate": 0.05,
+    "learning_rate": 0.08,
     "num_leaves": 12,
     "extra_trees": True,  # random thresholds, which give smoother and more accurate trees
     "lambda_l2": 5.0,
@@ -95,8 +95,11 @@ class Trees:
             stop = lightgbm.early_stopping(_PATIENCE, verbose=False)
             checked = [dataset(validation, learned)]
             rounds = int(np.clip(len(training), *_ROUNDS))
-            booster = lightgbm.train(settings, learned, rounds, checked, callbacks=[stop])
-        trees = cls(booster.model_to_string())
+            booster = lightgbm.train(
+                settings, learned, rounds, checked, callbacks=[stop], keep_training_booster=True
+            )
+        # The rounds after the best are kept: they hardly raise the loss, and improve the ranking.
+        trees = cls(booster.model_to_string(num_iteration=-1))
         if objective != "quantile" or not len(validation):
             return trees
         # Trees fit their own rows too well, so their quantiles cover too few of any others.

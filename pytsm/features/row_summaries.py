@@ -19,7 +19,7 @@ _LEVELS = ndtr(np.linspace(-3, 3, KNOTS))  # the quantiles at which a curve has 
 _SAME_IN_RANGE, _SAME_IN_SIZE = 1e-3, 1e-5
 # Hundreds of scores would be overfitted before an encoder has learned anything, and small inputs
 # slow that down. The last value is the most telling, and shapes come in the largest numbers.
-_GAIN, _GAINS = 0.12, {"last": 0.25, "shape": 0.06}
+_GAIN, _GAINS = 0.2, {"last": 0.5, "shape": 0.1}
 # Risk often rises and falls with the time since a series began. So that a network can follow it,
 # that time is also given as ramps, each of which climbs from 0 to 1 between two of these quantiles.
 _RAMP_LEVELS = (0, 0.1, 0.25, 0.5, 0.75, 0.9, 0.95, 0.98, 1)

@@ -14,8 +14,8 @@ RowLoss = Callable[[Tensor, Tensor], Tensor]  # from outputs [R, outputs] and ta
 
 # A row's summaries cost as much as several steps of an encoder, and neighbouring rows say nearly
 # the same. So an epoch draws about one row for this many steps, but never fewer than so many rows.
-_STEPS_A_ROW = 6
-_FEWEST_DRAWN = 8192
+_STEPS_A_ROW = 10
+_FEWEST_DRAWN = 4096
 
 
 @dataclass(frozen=True)
