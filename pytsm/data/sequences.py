@@ -78,10 +78,6 @@ class Sequences:
             **fields,
         )
 
-    @classmethod
-    def _of_series(cls, *arguments: Any, **fields: Any) -> Self:
-        return cls.of_series(*arguments, **fields)
-
     def __len__(self) -> int:
         return len(self.lengths)
 
@@ -288,7 +284,7 @@ class Sequences:
         count from a row's first step, until a window holds its last; empty windows, and those
         that hold the same steps as the one before, are left out.
         """
-        size, stride, timed = window_shape(size, stride, self._times)
+        size, stride, timed = windows.window_shape(size, stride, self._times)
         if timed:
             unit = math.gcd(size, stride)  # in nanoseconds, three centuries overflow int64
             elapsed = np.minimum(self._elapsed_ticks() // unit, 2**62).astype(np.int64)
@@ -378,8 +374,6 @@ class Sequences:
         """Where each row's steps stand in ``storage``, one row after another."""
         return ranges(self._firsts, self.lengths)
 
-    _cut, _steps = cut, stored_steps
-
     def _covered_steps(self) -> np.ndarray:
         """The stored steps that some row shows, each once, however much the rows overlap."""
         order = np.argsort(self._firsts, kind="stable")
@@ -437,21 +431,3 @@ class DefaultIds(NamedTuple):
 
 def new_numbering(ids: object, count: int, from_arrays: bool = False) -> DefaultIds | None:
     return DefaultIds(uuid.uuid4().hex, count, from_arrays) if ids is None else None
-
-
-def window_shape(size: Any, stride: Any, times: np.ndarray) -> tuple[int, int, bool]:
-    """Size and stride in steps or in nanoseconds, and whether they are durations."""
-    stride = size if stride is None else stride
-    given = {"size": size, "stride": stride}
-    if all(isinstance(value, clock.Duration) for value in given.values()):
-        size, stride = (int(clock.duration_ticks(v, times, name)) for name, v in given.items())
-        return size, stride, True
-    for name, value in given.items():
-        if isinstance(value, clock.Duration) or not isinstance(value, int | np.integer):
-            raise TypeError(
-                "size and stride must both be whole numbers of steps, or both durations such as "
-                f"'6h', not {size!r} and {stride!r}"
-            )
-        if value < 1:
-            raise ValueError(f"{name} must be at least 1, not {value}")
-    return int(size), int(stride), False

@@ -1,7 +1,10 @@
 """Where windows lie. Both functions return each window's row, first step in it and length."""
 
+from typing import Any
+
 import numpy as np
 
+from pytsm.data import clock
 from pytsm.data.cells import offsets_of, ranges, run_starts
 
 Spans = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -42,3 +45,21 @@ def by_duration(elapsed: np.ndarray, lengths: np.ndarray, size: int, stride: int
     firsts, counts = firsts[counts > 0], counts[counts > 0]
     rows = np.searchsorted(offsets, firsts, "right") - 1
     return rows, firsts - offsets[rows], counts
+
+
+def window_shape(size: Any, stride: Any, times: np.ndarray) -> tuple[int, int, bool]:
+    """Size and stride in steps or in nanoseconds, and whether they are durations."""
+    stride = size if stride is None else stride
+    given = {"size": size, "stride": stride}
+    if all(isinstance(value, clock.Duration) for value in given.values()):
+        size, stride = (int(clock.duration_ticks(v, times, name)) for name, v in given.items())
+        return size, stride, True
+    for name, value in given.items():
+        if isinstance(value, clock.Duration) or not isinstance(value, int | np.integer):
+            raise TypeError(
+                "size and stride must both be whole numbers of steps, or both durations such as "
+                f"'6h', not {size!r} and {stride!r}"
+            )
+        if value < 1:
+            raise ValueError(f"{name} must be at least 1, not {value}")
+    return int(size), int(stride), False

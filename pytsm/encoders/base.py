@@ -14,6 +14,14 @@ class Encoder(nn.Module):
     In eval mode a series' vector does not depend on the others, and is finite for one without
     steps. A ``causal`` encoder also gives the vector after every step, from that step and earlier
     ones alone, so that rows which share a past are computed in one pass.
+
+    An estimator's ``encoder`` option takes a subclass, or any other module with these methods.
+
+    Example:
+        >>> class Mean(pytsm.encoders.Encoder):
+        ...     def forward(self, batch):
+        ...         return batch.x.nanmean(1).nan_to_num()
+        >>> model = pytsm.Classifier(encoder=Mean())
     """
 
     width: int

@@ -147,9 +147,6 @@ class Estimator(_Declared):
     def _fitted(self) -> dict[str, Any]:
         return {k: v for k, v in vars(self).items() if k.endswith("_") and not k.startswith("_")}
 
-    def _check_fitted(self) -> None:
-        self.check_fitted()
-
     def check_fitted(self) -> None:
         """Raises scikit-learn's ``NotFittedError`` before the first ``fit``."""
         if not self._fitted():

@@ -11,9 +11,9 @@ from pytsm.data import names
 from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.estimators.labelled import Labelled
 from pytsm.estimators.options import Rule, number
-from pytsm.tasks import Classes, Labels, Task
+from pytsm.tasks import Task
 from pytsm.tasks.base import place_of
-from pytsm.tasks.classification import classification
+from pytsm.tasks.classification import Classes, Labels, classification
 
 
 def _is_class_weight(value: object) -> bool:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from pytsm.data import Visits
 from pytsm.data.aliases import SeriesData
 from pytsm.data.sequences import Sequences
-from pytsm.encoders import Encoder, OwnEncoder, SummaryLayer
+from pytsm.encoders import Encoder
+from pytsm.encoders.base import OwnEncoder
+from pytsm.encoders.summary import SummaryLayer
 from pytsm.estimators import ridge
 from pytsm.estimators.blend import Blend, BlendFit
 from pytsm.estimators.explanation import Explainer

@@ -21,8 +21,7 @@ from pytsm.estimators.predictions import (
     shared_positive,
 )
 from pytsm.metrics.bootstrap import ALL, GroupedRows, interval, resampled_scores, scores_of
-from pytsm.tasks import Labels
-from pytsm.tasks.classification import classification
+from pytsm.tasks.classification import Labels, classification
 
 
 class _Options:

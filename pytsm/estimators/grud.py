@@ -5,7 +5,8 @@ from typing import Literal
 import numpy as np
 
 from pytsm.data.aliases import SeriesData
-from pytsm.encoders import Encoder, GRUDEncoder
+from pytsm.encoders import Encoder
+from pytsm.encoders.grud import GRUDEncoder
 from pytsm.estimators.classifying import Classifying
 from pytsm.estimators.options import Count
 from pytsm.estimators.with_summaries import EnsembleWithSummaries
@@ -30,6 +31,9 @@ class GRUDClassifier(EnsembleWithSummaries, Classifying):
         n_members: Networks in the ensemble. Each stops early on its own validation series.
 
     The other options are those of every estimator; see docs/training.md.
+
+    Example:
+        >>> risk = pytsm.GRUDClassifier().fit(past, died).predict_proba(new)[:, 1]
     """
 
     variant: Variant = "decay"

@@ -11,7 +11,8 @@ from pytsm.data import Visits, clock
 from pytsm.data.aliases import SeriesData
 from pytsm.data.cells import offsets_of, ranges
 from pytsm.data.sequences import Sequences
-from pytsm.encoders import AttentionEncoder, Encoder
+from pytsm.encoders import Encoder
+from pytsm.encoders.attention import AttentionEncoder
 from pytsm.estimators.classifying import Classifying
 from pytsm.estimators.ensemble import Ensemble
 from pytsm.estimators.options import Count, Duration, Fraction, NonNegative, Positive
@@ -52,6 +53,9 @@ class HiTANetClassifier(Ensemble, Classifying):
         n_members: Networks in the ensemble. Each stops early on its own validation series.
 
     The other options are those of every estimator; see docs/training.md.
+
+    Example:
+        >>> risk = pytsm.HiTANetClassifier().fit(visits, relapsed).predict_proba(new)[:, 1]
     """
 
     width: Count = 32

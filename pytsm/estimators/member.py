@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from pytsm.encoders import Encoder, SummaryLayer
+from pytsm.encoders import Encoder
+from pytsm.encoders.summary import SummaryLayer
 from pytsm.features.batch import Batch
 from pytsm.nn.dropout import Dropout
 from pytsm.tasks import Task

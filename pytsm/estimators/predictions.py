@@ -21,9 +21,9 @@ from pytsm.metrics.classification import (
     refuse_positive,
 )
 from pytsm.metrics.regression import number_scorer
-from pytsm.tasks import Classes, Labels, Task
+from pytsm.tasks import Task
 from pytsm.tasks.base import as_numbers, column_names
-from pytsm.tasks.classification import classification
+from pytsm.tasks.classification import Classes, Labels, classification
 
 
 @dataclass(frozen=True)

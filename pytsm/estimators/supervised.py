@@ -9,14 +9,10 @@ from sklearn.base import RegressorMixin
 from torch import nn
 
 from pytsm.data.aliases import PerRow, SeriesData
-from pytsm.encoders import (
-    Encoder,
-    EncoderName,
-    GRUDEncoder,
-    OwnEncoder,
-    named_encoder,
-)
-from pytsm.encoders.base import width_of
+from pytsm.encoders import Encoder
+from pytsm.encoders.base import OwnEncoder, width_of
+from pytsm.encoders.choice import EncoderName, named_encoder
+from pytsm.encoders.grud import GRUDEncoder
 from pytsm.estimators.classifying import Classifying
 from pytsm.estimators.ensemble import Ensemble
 from pytsm.estimators.labelled import Examples
@@ -28,7 +24,8 @@ from pytsm.estimators.options import (
 )
 from pytsm.estimators.with_summaries import EnsembleWithSummaries
 from pytsm.modelfile import storable
-from pytsm.tasks import Regression, Task
+from pytsm.tasks import Task
+from pytsm.tasks.regression import Regression
 from pytsm.training.inputs import ScaledRows
 
 
@@ -60,6 +57,11 @@ class Supervised(EnsembleWithSummaries):
         warm_start: A further ``fit`` goes on from the present model.
 
     The other options are those of every estimator; see docs/training.md.
+
+    Example:
+        >>> class CountRegressor(pytsm.Supervised):
+        ...     def make_task(self, labels):
+        ...         return Counts(tuple(map(str, labels.columns)))
     """
 
     encoder: EncoderName | Module = "auto"
@@ -171,7 +173,10 @@ class Regressor(RegressorMixin, Supervised):
         return values[:, 0] if len(self.target_names_) == 1 else values
 
     def score(self, X: SeriesData, y: PerRow, sample_weight: PerRow | None = None) -> float:
-        """The mean R² of the targets where they are known. Quantiles give their most central."""
+        """The mean R² of the targets where they are known, weighted by any ``sample_weight``.
+
+        A model of quantiles is scored by the one nearest to the median.
+        """
         from sklearn.metrics import r2_score
 
         truth = self.targets_for(X, y).reshape(len(X), -1)

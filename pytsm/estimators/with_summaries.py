@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 import torch
 
-from pytsm.encoders import GRUDEncoder, SummaryLayer
+from pytsm.encoders.grud import GRUDEncoder
+from pytsm.encoders.summary import SummaryLayer
 from pytsm.estimators.ensemble import Ensemble
 from pytsm.estimators.options import Count, Fraction, NonNegative, Positive, Whole
 

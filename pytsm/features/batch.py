@@ -9,10 +9,20 @@ from pytsm.ops.sparse import SparseValues
 
 @dataclass(frozen=True)
 class Batch:
-    """R rows of B scaled series, padded to T steps, as tensors on one device.
+    """What an encoder reads: R rows of B scaled series, padded to T steps, on one device.
 
     Usually each row is its own series, so R is B. For a causal encoder, rows that share a past
     are given as one series, and ``owners`` and ``ends`` say how far each row reaches in it.
+
+    Attributes:
+        values: The measurements, dense or sparse. Read them as ``x`` or as ``sparse``.
+        times, lengths, static: Each series' times [B, T], its steps, and its static features.
+        rows, summaries, waits: Each row's position in the data, its summaries, and the time from
+            its last step to its prediction.
+        width, step_count: The number of variables, and the sum of ``lengths``.
+
+    Example:
+        >>> means = batch.x.nanmean(1).nan_to_num()  # in an encoder's forward
     """
 
     # For each series

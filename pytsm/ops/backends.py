@@ -82,9 +82,17 @@ _setting = _Setting()
 def backend(name: str) -> Iterator[None]:
     """Forces a backend in this thread.
 
-    ``"reference"`` is plain torch on every device; ``"baseline"``, ``"avx2"`` and ``"avx512"`` pick
-    the CPU kernels' instruction set; ``"auto"`` takes the fastest. The environment variable
-    ``PYTSM_BACKEND`` sets the default.
+    Args:
+        name: ``"reference"`` is plain torch on every device. ``"baseline"``, ``"avx2"`` and
+            ``"avx512"`` pick the CPU kernels' instruction set, and ``"auto"`` takes the fastest.
+            The environment variable ``PYTSM_BACKEND`` sets the default.
+
+    Returns:
+        A context manager, which can also decorate a function.
+
+    Example:
+        >>> with pytsm.backend("reference"):
+        ...     expected = layer(x)
     """
     previous, _setting.name = _setting.name, _checked(name)
     try:

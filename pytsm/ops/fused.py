@@ -125,7 +125,7 @@ class FusedOp:
         methods = {"forward": staticmethod(eager), "backward": staticmethod(backward_of_eager)}
         function = type(self.name.title(), (torch.autograd.Function,), methods)
         # Function.apply adds only support for torch.func, under which the reference runs.
-        self._apply_eagerly = super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+        self._apply_eagerly = super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
     def __call__(self, *arguments: Any, backend: str) -> tuple[Tensor, ...]:
         compiling, meta = torch.compiler.is_compiling(), arguments[0].is_meta

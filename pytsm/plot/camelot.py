@@ -10,7 +10,7 @@ from matplotlib.image import AxesImage
 
 from pytsm.data.aliases import SeriesData
 from pytsm.plot import style
-from pytsm.tasks import Classes
+from pytsm.tasks.classification import Classes
 
 if TYPE_CHECKING:
     from pytsm.estimators.camelot import CAMELOTClassifier

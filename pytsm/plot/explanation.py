@@ -40,7 +40,7 @@ def explanation(
         >>> pytsm.plot.explanation(model, new, row=risk.argmax()).savefig("why.png")
     """
     from pytsm.estimators.ensemble import Ensemble
-    from pytsm.tasks import Classes, Labels
+    from pytsm.tasks.classification import Classes, Labels
 
     if not isinstance(model, Ensemble):
         raise TypeError(f"{type(model).__name__} has no such picture; see plot.series_map")

@@ -1,14 +1,14 @@
 """A query beside its hits."""
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
 from pytsm.data import Panel, PanelStream, as_panel, clock, moments, names
-from pytsm.data.aliases import Array
+from pytsm.data.aliases import SeriesData
 from pytsm.plot import style
 from pytsm.search import Metric
 
@@ -23,9 +23,9 @@ class _Curves(NamedTuple):
 
 
 def hits(
-    queries: Panel | Array,
+    queries: SeriesData,
     found: pd.DataFrame,
-    history: Panel | Array | PanelStream,
+    history: SeriesData | PanelStream,
     query: int = 0,
     variables: Sequence[str] | None = None,
     count: int = 4,
@@ -49,7 +49,7 @@ def hits(
         >>> pytsm.plot.hits(queries, pytsm.find(queries, panel), panel).savefig("hits.png")
     """
     source = history if isinstance(history, PanelStream) else as_panel(history)
-    has_all_variables = np.shape(queries)[-1] == len(source.variables)
+    has_all_variables = np.shape(cast(np.ndarray, queries))[-1] == len(source.variables)
     unnamed = not isinstance(queries, Panel) and has_all_variables
     queries = as_panel(queries, source.variables if unnamed else None)
     if not 0 <= query < len(queries):

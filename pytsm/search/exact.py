@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import pandas as pd
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from pytsm.data import Panel, as_panel, names
-from pytsm.data.aliases import Array
+from pytsm.data.aliases import SeriesData
 from pytsm.data.bounds import Time
 from pytsm.data.ids import find_ids
 from pytsm.ops.find import MOST_QUERY_CELLS
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 
 def find(
-    queries: Panel | Array,
+    queries: SeriesData,
     history: History,
     k: int = 10,
     metric: Metric = "euclidean",
@@ -118,7 +118,7 @@ def reporting(description: str, verbose: bool | None) -> Iterator[Report]:
 
 
 def prepare(
-    queries: Panel | Array, source: Source, search: Search, verbose: bool | None
+    queries: SeriesData, source: Source, search: Search, verbose: bool | None
 ) -> tuple[Panel, np.ndarray | None]:
     """The queries with only the variables to compare, and those variables' weights."""
     rows = _compared_variables(queries, source, search)
@@ -144,14 +144,14 @@ def prepare(
     return rows, 1 / scales
 
 
-def _compared_variables(queries: Panel | Array, source: Source, search: Search) -> Panel:
+def _compared_variables(queries: SeriesData, source: Source, search: Search) -> Panel:
     """The queries with the chosen variables. An array has those, or else all of the history's."""
     chosen = None if search.variables is None else names.distinct(search.variables, "variables")
     if chosen == ():
         raise ValueError("variables is empty; name at least one")
     if isinstance(queries, Panel):
         rows = queries
-    elif chosen and np.shape(queries)[-1] == len(chosen):
+    elif chosen and np.shape(cast(np.ndarray, queries))[-1] == len(chosen):
         rows = as_panel(queries, chosen)
     else:
         rows = as_panel(queries, source.variables)

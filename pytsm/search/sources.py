@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from pytsm.data import Panel, PanelStream, as_panel, names
-from pytsm.data.aliases import Array
+from pytsm.data.aliases import SeriesData
 from pytsm.data.ids import spelled
 from pytsm.data.sequences import Sequences
 from pytsm.search.piece import Piece, piece_of
@@ -20,7 +20,7 @@ from pytsm.search.seams import Edges, edges_of, seams_between
 if TYPE_CHECKING:
     from distributed import Client
 
-History = Panel | Array | PanelStream | Iterable[Any]
+History = SeriesData | PanelStream | Iterable[Any]
 Read = Callable[[Any], Panel]
 Result = TypeVar("Result")
 
@@ -163,4 +163,4 @@ def source_of(
         raise TypeError("with read= or cluster=, the history must be a list of partitions")
     if isinstance(history, PanelStream):
         return StreamSource(history)
-    return PanelSource(as_panel(cast("Panel | Array", history)))
+    return PanelSource(as_panel(cast("SeriesData", history)))

@@ -30,6 +30,14 @@ class Task:
     A subclass defines ``losses``, and overrides whichever other methods it needs. By default
     there is an output for each column of ``y``, and NaN in ``y`` means unknown. A subclass's
     dataclass fields are saved with the model.
+
+    Args:
+        names: The names of the columns of ``y``.
+
+    Example:
+        >>> class Counts(pytsm.tasks.Task):
+        ...     def losses(self, outputs, targets):
+        ...         return outputs.exp() - targets * outputs
     """
 
     names: tuple[str, ...]  # of y's columns; "0", "1" and so on for an array

@@ -10,7 +10,7 @@ from sklearn.model_selection import cross_val_score
 
 import pytsm
 from pytsm.datasets.planted import simulate_groups
-from pytsm.encoders import GRUDEncoder
+from pytsm.encoders.grud import GRUDEncoder
 from tests.estimator_contract import EstimatorContract, small_cohort
 
 

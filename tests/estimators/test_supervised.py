@@ -10,7 +10,7 @@ from sklearn.model_selection import cross_val_score
 
 import pytsm
 from pytsm.datasets import simulate_visits
-from pytsm.encoders import AttentionEncoder
+from pytsm.encoders.attention import AttentionEncoder
 from pytsm.features.scaling import Scaling
 from pytsm.training.inputs import ScaledRows
 from tests.estimator_contract import EstimatorContract, small_cohort

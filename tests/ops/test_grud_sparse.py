@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import pytsm
-from pytsm.encoders import GRUDEncoder
+from pytsm.encoders.grud import GRUDEncoder
 from pytsm.nn import GRUD, SparseValues
 from pytsm.nn.grud import VARIANTS
 from pytsm.ops import grud as op

@@ -12,7 +12,7 @@ from pytsm.data.reading.readers import check_layout
 from pytsm.data.reading.repeats import RepeatCheck, Repeats
 from pytsm.data.reading.rows import NumberedRows, RowReader
 from pytsm.data.reading.sources import Source
-from pytsm.data.sequences import window_shape
+from pytsm.data.windows import window_shape
 
 CHUNK_VALUES = 1 << 22
 WindowSize = int | clock.Duration | None
@@ -81,7 +81,8 @@ class PanelStream:
         self._last_rows, self.total_rows = reader.survey(self._batch_rows)
         self.ids = reader.ids()
         self.variables, self._places = reader.variables()
-        self._fields = reader.series_fields() | {"occurrences": reader.occurrence_names()}
+        self._fields = reader.series_fields()
+        self._fields["occurrences"] = reader.occurrence_names()
         self.rows_read = 0
 
     def __iter__(self) -> Iterator[Panel]:

@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from pytsm.data import as_panel, names
 from pytsm.data.aliases import SeriesData
-from pytsm.encoders import Encoder, EncoderName, OwnEncoder, named_encoder
-from pytsm.encoders.base import width_of
+from pytsm.encoders import Encoder
+from pytsm.encoders.base import OwnEncoder, width_of
+from pytsm.encoders.choice import EncoderName, named_encoder
 from pytsm.estimators.camelot.encoders import BinStates, StatisticsEncoder, as_encoders_expect
 from pytsm.estimators.camelot.grid import Grid
 from pytsm.estimators.camelot.outcomes import Outcomes

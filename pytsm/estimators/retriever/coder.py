@@ -10,8 +10,9 @@ from torch import nn
 from pytsm.data import Panel, Visits, as_panel, match_labels
 from pytsm.data.aliases import PerRow, SeriesData
 from pytsm.data.sequences import Sequences
-from pytsm.encoders import Encoder, EncoderName, OwnEncoder, named_encoder
-from pytsm.encoders.base import width_of
+from pytsm.encoders import Encoder
+from pytsm.encoders.base import OwnEncoder, width_of
+from pytsm.encoders.choice import EncoderName, named_encoder
 from pytsm.estimators.base import Estimator
 from pytsm.estimators.options import Count, Fraction, Module, NonNegative, Positive, Rule, whole
 from pytsm.estimators.retriever.network import CodeNetwork
@@ -132,7 +133,7 @@ class Coder(Estimator):
 
         network = self._start()
         inputs.map(network.eval(), first_rows)  # gives an own encoder's lazy layers their weights
-        if self.metric_ == "euclidean":
+        if self.metric_ == "euclidean" and isinstance(inputs.data, Panel):
             values = inputs.data[sample_rows(inputs.data)].values
             network.sketch.fit_weights(torch.from_numpy(values))
         sample = rng.permutation(len(inputs))[:_SAMPLE_ROWS]
