@@ -23,6 +23,8 @@ file(GLOB binding_sources CONFIGURE_DEPENDS csrc/bindings/cpu/*.cpp)
 add_library(cpu_bindings OBJECT ${binding_sources})
 target_link_libraries(cpu_bindings PRIVATE pybind11::module)
 target_compile_options(cpu_bindings PRIVATE -O1)
+# As one unit, they share the time that pybind11's headers take.
+set_target_properties(cpu_bindings PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
 set(kernel_flags -ffp-contract=fast -fno-math-errno)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")

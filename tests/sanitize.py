@@ -29,7 +29,10 @@ def folder_of(instruction_set):
 
 
 def build(instruction_set):
-    folder, module = folder_of(instruction_set), f"_cpu_{instruction_set}"
+    from pytsm.ops import backends
+
+    folder = folder_of(instruction_set)
+    module = backends.module(instruction_set).__name__.removeprefix("pytsm.")
     folder.mkdir(parents=True, exist_ok=True)
 
     def object_of(entry):
@@ -42,7 +45,8 @@ def build(instruction_set):
         return folder / built.name
 
     entries = json.loads((ROOT / "build/cmake/compile_commands.json").read_text())
-    targets = f"/{module}.dir/", "/cpu_bindings.dir/"
+    variant = module.removeprefix("_cpu_")
+    targets = f"/{instruction_set}.dir/", f"/{variant}_hamming.dir/", "/cpu_bindings.dir/"
     entries = [entry for entry in entries if any(name in entry["command"] for name in targets)]
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         objects = list(pool.map(object_of, entries))

@@ -10,6 +10,10 @@ namespace pytsm {
 
 namespace py = pybind11;
 
+inline void require(bool holds, const char* problem) {
+  if (!holds) throw py::value_error(problem);
+}
+
 struct Bindings {
   using Binder = void (*)(py::module_&);
 

@@ -44,7 +44,7 @@ void attention(const py::dict& named, int64_t rows, int64_t sequences, int64_t h
   });
 }
 
-const Bindings bindings([](py::module_& module) { module.def("attention", attention); });
+const Bindings attention_bindings([](py::module_& module) { module.def("attention", attention); });
 
 }  // namespace
 }  // namespace pytsm

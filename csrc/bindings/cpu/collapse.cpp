@@ -21,7 +21,7 @@ void run_collapse(const py::dict& named, int64_t queries, int64_t candidates, in
   collapse::run(problem, threads);
 }
 
-const Bindings bindings([](py::module_& module) { module.def("collapse", run_collapse); });
+const Bindings collapse_bindings([](py::module_& module) { module.def("collapse", run_collapse); });
 
 }  // namespace
 }  // namespace pytsm

@@ -10,10 +10,6 @@ namespace {
 
 constexpr double kCellsThatMayBeLong = 0x1p33;
 
-void require(bool condition, const char* message) {
-  if (!condition) throw py::value_error(message);
-}
-
 const int64_t* checked_columns(const Buffers& buffers, int64_t variables, int64_t width) {
   const int64_t* columns = buffers.required<const int64_t>("columns", variables);
   for (int64_t at = 0; at < variables; ++at) {
@@ -123,7 +119,7 @@ py::array_t<double> run_step_ranges(const py::dict& named, int64_t steps, int64_
   return ranges;
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings find_bindings([](py::module_& module) {
   module.def("find", run_find);
   module.def("column_moments", run_column_moments);
   module.def("whole_step_ranges", run_step_ranges<int64_t>);

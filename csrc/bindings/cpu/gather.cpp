@@ -31,7 +31,7 @@ void run_gather(const py::dict& named, int64_t stored, int64_t batch, int64_t st
   gather::run(problem, threads);
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings gather_bindings([](py::module_& module) {
   module.def("gather_float64", run_gather<double>);
   module.def("gather_int64", run_gather<int64_t>);
 });

@@ -88,7 +88,7 @@ void grud_sparse_backward(const py::dict& named, int64_t count, int64_t steps, i
   sparse_backward(in, measured, gap, passed, io, std::max(threads, 1));
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings grud_bindings([](py::module_& module) {
   module.def("grud_saved_width", saved_width);
   module.def("grud_forward", grud_forward);
   module.def("grud_backward", grud_backward);

@@ -12,10 +12,6 @@ namespace {
 
 constexpr int64_t kLongTableRows = 1 << 22;  // take about a tenth of a second to sort
 
-void require(bool holds, const char* problem) {
-  if (!holds) throw py::value_error(problem);
-}
-
 void check_sizes(int64_t count, int width) {
   require(0 < width && width <= kMaxWidth, "the code width is out of range");
   require(0 <= count && count < int64_t{1} << kRowBits, "the row count is out of range");
@@ -168,7 +164,7 @@ void fill_bitmap(const py::dict& named, int64_t value_count, int64_t first, int6
   mark(values, value_count, first, count, bitmap);
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings hamming_bindings([](py::module_& module) {
   module.def("hamming_topk", topk);
   module.def("hamming_within", within);
   module.def("hamming_table", fill_table);

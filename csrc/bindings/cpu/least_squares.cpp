@@ -47,7 +47,7 @@ void run_backward(const py::dict& named, int64_t cells, int64_t variables, int64
   backward(problem, gradients, threads);
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings least_squares_bindings([](py::module_& module) {
   module.def("least_squares_forward", run_forward);
   module.def("least_squares_backward", run_backward);
 });

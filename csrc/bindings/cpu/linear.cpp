@@ -53,7 +53,7 @@ void backward(const py::dict& named, int64_t rows, int64_t inputs, int64_t outpu
   if (to_weights.grad_weight) linear_gradients(to_weights, threads);
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings linear_bindings([](py::module_& module) {
   module.def("linear_forward", forward);
   module.def("linear_backward", backward);
 });

@@ -40,7 +40,7 @@ void stop_threads() {
   omp_pause_resource_all(kSoftPause);
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings machine_bindings([](py::module_& module) {
   module.def("instruction_sets", instruction_sets);
   module.def("has_vector_popcount", has_vector_popcount);
   module.def("multiply_add_rate", multiply_add_rate);

@@ -23,7 +23,7 @@ void run_normal_scores(const py::dict& named, int64_t rows, int64_t columns, int
   normal_scores::run(problem, threads);
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings normal_scores_bindings([](py::module_& module) {
   module.def("normal_scores", run_normal_scores);
 });
 

@@ -49,7 +49,7 @@ void pooling(const py::dict& named, int64_t sequences, int64_t rows, int64_t wid
   pooling_backward(pooling, gradients, threads);
 }
 
-const Bindings bindings([](py::module_& module) { module.def("pooling", pooling); });
+const Bindings pooling_bindings([](py::module_& module) { module.def("pooling", pooling); });
 
 }  // namespace
 }  // namespace pytsm

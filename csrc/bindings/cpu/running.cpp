@@ -9,10 +9,6 @@
 namespace pytsm {
 namespace {
 
-void require(bool holds, const char* problem) {
-  if (!holds) throw py::value_error(problem);
-}
-
 template <class T>
 bool all_below(const T* numbers, int64_t count, int64_t limit) {
   return std::all_of(numbers, numbers + count, [&](T n) { return 0 <= n && n < limit; });
@@ -109,7 +105,7 @@ void run_filters(const py::dict& named, const py::dict& sizes, int64_t banks, in
   run(problem, threads);
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings running_bindings([](py::module_& module) {
   module.def("running", run_running);
   module.def("filters", run_filters);
 });

@@ -36,7 +36,7 @@ void running_pooling(const py::dict& named, int64_t sequences, int64_t rows, int
   running_pooling_backward(pooling, gradients, threads);
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings running_pooling_bindings([](py::module_& module) {
   module.def("running_pooling", running_pooling);
 });
 

@@ -29,7 +29,7 @@ bool lay_out_steps(const py::dict& named, int64_t batch, int64_t longest, int64_
   return fill_layout(layout, times);
 }
 
-const Bindings bindings([](py::module_& module) {
+const Bindings steps_bindings([](py::module_& module) {
   module.def("lay_out_steps_float32", lay_out_steps<float>);
   module.def("lay_out_steps_float64", lay_out_steps<double>);
   module.def("lay_out_steps_int64", lay_out_steps<int64_t>);

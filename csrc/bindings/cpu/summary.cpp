@@ -21,7 +21,7 @@ void run_summary(const py::dict& named, int64_t batch, int64_t steps, int64_t va
   summary::run(problem, threads);
 }
 
-const Bindings bindings([](py::module_& module) { module.def("summary", run_summary); });
+const Bindings summary_bindings([](py::module_& module) { module.def("summary", run_summary); });
 
 }  // namespace
 }  // namespace pytsm
