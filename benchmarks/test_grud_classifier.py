@@ -1,6 +1,5 @@
 """GRUDClassifier on PhysioNet 2012, beside the paper's baselines and PyPOTS."""
 
-import time
 from functools import partial
 
 import numpy as np
@@ -11,7 +10,6 @@ from sklearn.model_selection import StratifiedKFold, cross_val_score
 import pytsm
 from benchmarks.measure import seconds_of
 from pytsm.nn.grud import VARIANTS
-from pytsm.ops import backends
 from pytsm.timing import peer
 
 PAPERS_NETWORK = {"summary_size": 0, "n_members": 1}
@@ -47,34 +45,6 @@ def test_accuracy_in_five_folds(report, sets, name):
     report("GRUDClassifier, five folds of A", model=name, AUROC=scores.mean(), sd=scores.std())
 
 
-@pytest.mark.parametrize("threads", [1, 2])
-def test_fit_time(report, sets, monkeypatch, set_threads, threads):
-    set_threads(threads)
-    kernels, spent = backends.module(backends.choose("cpu")), []
-    for name in dir(kernels):
-        if name.startswith(("grud_forward", "grud_backward", "summary", "linear")):
-
-            def timed(*arguments, name=name, kernel=getattr(kernels, name)):  # noqa: B008
-                start = time.perf_counter()
-                result = kernel(*arguments)
-                spent.append((name.startswith("grud"), time.perf_counter() - start))
-                return result
-
-            monkeypatch.setattr(kernels, name, timed)
-    model = pytsm.GRUDClassifier(random_state=0)
-    seconds = seconds_of(lambda: model.fit(*sets[0]))
-    report(
-        "GRUDClassifier, fit on A",
-        threads=threads,
-        seconds=seconds,
-        epochs=sum(len(history.training_loss) for history in model.history_),
-        **{
-            "in kernels": f"{sum(s for _, s in spent) / seconds:.0%}",
-            "in GRU-D's": f"{sum(s for recurrent, s in spent if recurrent) / seconds:.0%}",
-        },
-    )
-
-
 def test_epoch_beside_pypots(report, sets):
     """Both get set A in hourly bins. An epoch is what a longer fit takes beyond a shorter."""
     if not (pypots := peer("pypots.classification")):
@@ -85,7 +55,7 @@ def test_epoch_beside_pypots(report, sets):
 
     def ours(epochs, batch, **network):
         options = {"max_epochs": epochs, "batch_size": batch, "validation_fraction": 0.0}
-        pytsm.GRUDClassifier(n_members=1, **options, **network).fit(x, y)
+        pytsm.GRUDClassifier(hidden_size=64, n_members=1, **options, **network).fit(x, y)
 
     def theirs(epochs, batch):
         model = pypots.GRUD(48, 37, 2, 64, batch_size=batch, epochs=epochs, verbose=False)

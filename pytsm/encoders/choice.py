@@ -21,10 +21,22 @@ def named_encoder(
     stepwise: bool = False,
     merge: int = 1,
 ) -> Encoder | None:
-    """A new encoder of about this width, or None for "summary", which reads no steps.
+    """Builds the encoder that an ``encoder`` option names.
 
-    "auto" is GRU-D for a Panel and attention for Visits, which have a ``vocabulary``. With
-    ``stepwise``, attention is causal. GRU-D reads ``merge`` steps as one.
+    Args:
+        name: ``"auto"`` is GRU-D for a Panel and attention for Visits.
+        scaling: That of the training data.
+        vocabulary: The codes of Visits, or None for a Panel.
+        width: About how wide its vectors are.
+        dropout: On what enters GRU-D's gates.
+        stepwise: Makes attention causal.
+        merge: How many steps GRU-D reads as one.
+
+    Returns:
+        The encoder, or None for ``"summary"``, which reads no steps.
+
+    Example:
+        >>> encoder = named_encoder("grud", model.scaling_, None, width=32)
     """
     variables = len(vocabulary.codes if vocabulary else scaling.variables)
     if name == "summary":

@@ -13,11 +13,18 @@ from pytsm.ops.sparse import SparseValues
 
 
 class GRUDEncoder(Encoder):
-    """GRU-D's state. ``options`` go to ``pytsm.nn.GRUD``.
+    """Gives GRU-D's state as each series' vector.
 
-    ``duration`` is that of a typical row, in the unit of a batch's times. With ``merge`` above 1,
-    the layer reads the mean of each run of that many steps. It reads a run only once the run is
-    complete, so a row never sees its future.
+    Args:
+        variables: The number of variables or codes.
+        hidden_size: The width of the state.
+        duration: That of a typical row, in the unit of a batch's times.
+        merge: The layer reads the mean of each run of this many steps. It reads a run only once the
+            run is complete, so a row never sees its future.
+        options: These go to ``pytsm.nn.GRUD``.
+
+    Example:
+        >>> vectors = GRUDEncoder(variables=12)(batch)
     """
 
     def __init__(

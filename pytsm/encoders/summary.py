@@ -11,6 +11,14 @@ class SummaryLayer(nn.Module):
 
     Summaries belong to rows, not to series, so this layer stands beside any encoder. With
     ``encoder="summary"`` it stands alone.
+
+    Args:
+        summaries: How many summaries a row has.
+        context: The width of its static features and its wait together.
+        width: Of the result.
+
+    Example:
+        >>> vectors = SummaryLayer(40, 3, 32)(batch.summaries, batch.static)
     """
 
     def __init__(self, summaries: int, context: int, width: int) -> None:
