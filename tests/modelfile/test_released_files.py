@@ -32,7 +32,12 @@ def data(kind):
         times = np.datetime64("2024-03-01") + np.array([0, 1, 3, 7, 8, 20], "timedelta64[h]")
         lengths, ids = 1 + np.arange(40) % 6, [f"s{i}" for i in range(40)]
         return pytsm.Panel.from_array(x, times, lengths, static=x[:, 1, :2], ids=ids), y
-    return pytsm.Panel.from_array(x, [0, 1, 3, 7, 8, 20], static=wave[:, 1, :2]), y
+    if kind == "dense":
+        return np.cos(np.arange(800.0) ** 1.1).reshape(40, 20, 1), y
+    panel = pytsm.Panel.from_array(x, [0, 1, 3, 7, 8, 20], static=wave[:, 1, :2])
+    if kind == "steps":
+        return panel.each_step(), np.roll(wave[..., 0], -1, axis=1).ravel()
+    return panel, y
 
 
 def result(model, X):
@@ -41,6 +46,8 @@ def result(model, X):
     if isinstance(model, pytsm.GAINImputer):
         filled = model.transform(X)
         return filled.values if isinstance(filled, pytsm.Panel) else filled[list("abc")].to_numpy()
+    if isinstance(model, pytsm.Regressor):
+        return model.predict(X)
     return model.predict_proba(X)
 
 
@@ -80,6 +87,10 @@ if __name__ == "__main__":
         "hitanet-causal-dated": pytsm.HiTANetClassifier(
             width=8, causal=True, time_bias=True, time_scale="4h", max_epochs=2, random_state=0
         ),
+        "classifier-panel": pytsm.Classifier(n_members=2, **small),
+        "classifier-dense": pytsm.Classifier(n_members=1, **small),
+        "classifier-visits": pytsm.Classifier(n_members=1, **small),
+        "regressor-steps": pytsm.Regressor(quantiles=[0.1, 0.9], n_members=1, **small),
     }.items():
         stem = FOLDER / f"{pytsm.__version__}-{name}"
         if Path(f"{stem}.pytsm").exists():
