@@ -15,6 +15,7 @@ LAYERS = [
     "__main__",
     *re.findall(r"`pytsm/(\w+)", PAGE[PAGE.index("| folder") :].split("\n\n")[0]),
 ]
+NOT_OURS = ("super()", "torch")
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
         path.read_text()
@@ -73,7 +74,7 @@ def test_private_names_stay_in_their_module():
     private -= {"_fields", "_replace"}  # a named tuple's public methods
     used = []
     for module, tree in SOURCES.items():
-        attributes = [a for a in nodes(tree, ast.Attribute) if ast.unparse(a.value) != "super()"]
+        attributes = [a for a in nodes(tree, ast.Attribute) if ast.unparse(a.value) not in NOT_OURS]
         used += [(module, a.attr) for a in attributes if a.attr in private - own[module]]
         used += [(module, name) for name in imports(tree) if re.match(r"pytsm\..*\._[^_]", name)]
     assert sorted(set(used)) == []

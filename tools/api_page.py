@@ -38,14 +38,14 @@ def summary(value: object) -> str:
     """The first sentence of a docstring, as Markdown."""
     paragraph = " ".join((inspect.getdoc(value) or "").split("\n\n")[0].split())
     sentence = re.split(r"(?<=\.) (?=[A-Z`])", paragraph)[0]
-    return re.sub(r":\w+:`", "`", sentence).replace("``", "`").replace("|", "\\|")
+    return re.sub(r":\w+:`", "`", sentence).replace("``", "`")
 
 
 def page() -> str:
     lines = [INTRODUCTION]
     for module in public_modules():
-        lines += [f"## `{module.__name__}`", "", "| name | what it is |", "|---|---|"]
-        lines += [f"| `{name}` | {summary(v)} |" for name, v in public_names(module).items()]
+        lines += [f"## `{module.__name__}`", ""]
+        lines += [f"- `{name}`: {summary(value)}" for name, value in public_names(module).items()]
         lines.append("")
     return "\n".join(lines)
 

@@ -26,6 +26,8 @@ def positions(wanted: Iterable[str], names: Sequence[str]) -> np.ndarray:
     """Where each wanted name stands in ``names``, or -1. An exact match goes first."""
     wanted = list(wanted)
     exact = {name: place for place, name in enumerate(names)}
+    if all(name in exact for name in wanted):
+        return np.array([exact[name] for name in wanted], np.int64)
     taken = set(wanted)
     spellings = Counter(fold(name) for name in names if name not in taken)
     loose = {fold(n): at for n, at in exact.items() if n not in taken and spellings[fold(n)] == 1}

@@ -143,7 +143,7 @@ def test_folds_never_show_a_model_the_series_that_it_predicts():
 
 
 def test_folds_fit_copies_and_keep_a_class_that_only_one_row_has():
-    model, y = pytsm.Classifier(**QUICK), np.r_[-1, Y[1:]]
+    model, y = pytsm.Classifier(**QUICK | {"max_epochs": 12}), np.r_[-1, Y[1:]]
     scores = values(pytsm.evaluate([model], PANEL, y, folds=2, positive=1, n_bootstrap=0))
     assert scores["auroc"] > 0.8 and scores["fit_seconds"] > 0 and not hasattr(model, "task_")
 
