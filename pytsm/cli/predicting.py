@@ -78,9 +78,11 @@ def predict(
 
 
 def _columns(predictions: "Predictions") -> dict[str, "np.ndarray"]:
+    from pytsm.tasks.classification import Classes
+
     task, names, values = predictions.task, predictions.names, predictions.values
     columns = {}
-    if isinstance(task, pytsm.tasks.Classes):
+    if isinstance(task, Classes):
         columns["prediction"] = task.classes[values.argmax(1)]
     if predictions.are_probabilities:
         return columns | {f"p_{name}": values[:, at] for at, name in enumerate(names)}
@@ -95,9 +97,10 @@ def _at_threshold(
     predictions: "Predictions", threshold: float, positive: str | None
 ) -> "np.ndarray":
     from pytsm.metrics.classification import positive_place
+    from pytsm.tasks.classification import Classes
 
     task = predictions.task
-    if not isinstance(task, pytsm.tasks.Classes) or task.outputs != 2:
+    if not isinstance(task, Classes) or task.outputs != 2:
         raise BadParameter("it is for a model of two classes", param_hint="--threshold")
     event = task.positive if positive is None else positive_place(positive, task.classes)
     if event is None:
@@ -111,8 +114,10 @@ def _write_meds(
 ) -> None:
     import pandas as pd
 
+    from pytsm.tasks.classification import Classes
+
     assert rows.y is not None and output.output is not None
-    if "time" not in rows.lines or not isinstance(predictions.task, pytsm.tasks.Classes):
+    if "time" not in rows.lines or not isinstance(predictions.task, Classes):
         raise BadParameter("it is for true or false labels with times", param_hint="--as-meds")
     labels = rows.y.iloc[:, 0].set_axis(pd.MultiIndex.from_frame(rows.lines))
     pytsm.write_meds_predictions(output.output, labels, predictions.values, threshold)

@@ -194,7 +194,7 @@ def _unpacked(eval_set: Any) -> tuple[SeriesData, PerRow, PerRow | None]:
     return eval_set[0], eval_set[1], eval_set[2] if len(eval_set) == 3 else None
 
 
-def row_weights(X: Any, sample_weight: Any) -> np.ndarray | None:
+def row_weights(X: SeriesData, sample_weight: PerRow | None) -> np.ndarray | None:
     """The caller's ``sample_weight`` as float64 [N]."""
     if sample_weight is None:
         return None
@@ -204,7 +204,7 @@ def row_weights(X: Any, sample_weight: Any) -> np.ndarray | None:
     return given.astype(float)
 
 
-def row_groups(X: Any, series: np.ndarray, groups: Any) -> np.ndarray:
+def row_groups(X: SeriesData, series: np.ndarray, groups: PerRow | None) -> np.ndarray:
     """The smallest groups that split neither a series nor one of the caller's ``groups``."""
     if groups is None:
         return series
