@@ -8,4 +8,5 @@ settings.register_profile(
     database=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
+settings.register_profile("emulated", settings.get_profile("quick"), max_examples=8)
 settings.load_profile("quick")
