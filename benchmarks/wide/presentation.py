@@ -9,21 +9,16 @@ from pytsm.plot import style
 
 CHARTED = (
     "nn.GRUD with_backward",
-    "nn.GRUD streamed_step",
+    "nn.GRUD on SparseValues with_backward",
     "nn.TimeAwareAttention with_backward",
-    "nn.CAMELOT with_backward",
+    "Classifier fit",
+    "Classifier predict",
+    "Classifier, a label a step fit",
+    "Summarizer each_step",
     "HammingIndex search",
-    "HammingIndex range_search",
     "HammingIndex add",
-    "HammingIndex save",
-    "GRUDClassifier fit",
-    "GRUDClassifier predict_proba",
-    "GRUDClassifier load",
-    "HiTANetClassifier fit",
-    "CAMELOTClassifier fit",
     "GAINImputer on a table fit",
     "GAINImputer on a table transform",
-    "Retriever encode",
     "Retriever search",
     "read_panel from long CSV",
     "read_table",
@@ -99,7 +94,7 @@ def chart(table):
         ax.plot(ratios["tiny"], labels, "o", color="black", mfc="white", ms=4.5, label="tiny")
         ax.plot(ratios["tenfold"], labels, "D", color="black", ms=3.5, label="ten times usual")
     ax.set_xscale("log")
-    ticks = [0.1, 0.2, 0.5, 1, 2, 5, 10, 20, 50]
+    ticks = [0.01, 0.03, 0.1, 0.3, 1, 2, 5, 10, 20, 50]
     ax.set_xticks(ticks, [f"{tick}x" for tick in ticks])
     ax.xaxis.set_minor_locator(NullLocator())
     ax.set_xlabel("pytsm's speed over that of the fastest peer, in brackets")
