@@ -210,10 +210,10 @@ def row_groups(X: SeriesData, series: np.ndarray, groups: PerRow | None) -> np.n
         return series
     from scipy.sparse import coo_array, csgraph
 
-    groups = pd.factorize(_one_column(X, groups, "groups"))[0]
+    numbers = pd.factorize(_one_column(X, groups, "groups"))[0]
     first_group = series.max(initial=0) + 1
-    size = first_group + groups.max(initial=0) + 1
-    links = coo_array((np.ones(len(series), bool), (series, first_group + groups)), (size, size))
+    size = first_group + numbers.max(initial=0) + 1
+    links = coo_array((np.ones(len(series), bool), (series, first_group + numbers)), (size, size))
     return csgraph.connected_components(links, directed=False)[1][series]
 
 
